@@ -6,14 +6,16 @@
 #     "filelock>=3.16",
 #     "packaging>=24.2",
 #     "platformdirs>=4.3",
+#     "psutil>=6",
 #     "py-rattler>=0.30,<0.31",
 #     "pyelftools>=0.32",
-#     "rich>=13.9",
 #     "uv>=0.14,<0.15",
+#     "watchfiles>=1",
 # ]
 # ///
 """Sessions. Nox installs the packages above if they are missing; the harness gets each torch."""
 
+import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -24,11 +26,14 @@ import nox
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from harness import tally  # noqa: E402
+from harness import cli, workflow  # noqa: E402
 from harness.atlas import Atlas  # noqa: E402
-from harness.cores import at_once  # noqa: E402
-from harness.errors import BadInput, Fault, Unavailable  # noqa: E402
+from harness.environments.platforms import RECORDED_PLATFORM, this_platform  # noqa: E402
+from harness.environments.targets import Download, choose_targets  # noqa: E402
+from harness.errors import BadInput, Fault  # noqa: E402
 from harness.releases import DEVICES, VERSIONS, select  # noqa: E402
+from harness.report import Report  # noqa: E402
+from harness.running.options import Options  # noqa: E402
 
 ATLAS = Atlas(ROOT)
 # Three of the ways in which torch has packaged CUDA: bundled, CUDA 12 wheels, CUDA 13 wheels.
@@ -36,25 +41,24 @@ TRIMMING_SAMPLE = ["1.7.1", "2.4.1", "latest"]
 
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-# Only for the matrix: nox warns when it has nothing to run in parallel.
-if any("matrix" in argument for argument in sys.argv[1:]):
-    nox.options.parallel = at_once()
-tally.require_a_run()
+
+matrix_reports: dict[tuple[str, str], Report] = {}
 
 
 @contextlib.contextmanager
 def reporting_errors(session: nox.Session) -> Iterator[None]:
     try:
         yield
-    except Unavailable as reason:
-        tally.note("skipped")
-        session.skip(f"not run: {reason}")
     except (BadInput, Fault) as error:
         session.error(str(error))
 
 
 def command(session: nox.Session, *arguments: str) -> None:
-    session.run(sys.executable, "-m", "harness", *arguments, log=False)
+    try:
+        cli.main(arguments, prog_name="inplace-atlas")
+    except SystemExit as end:
+        if end.code:
+            session.error(f"inplace-atlas ended with status {end.code}")
 
 
 @nox.session(python=False)
@@ -63,39 +67,58 @@ def landmarks(session: nox.Session) -> None:
     command(session, "run", *session.posargs)
 
 
-@nox.session(python=False, default=False, requires=["size"], allow_parallel=True)
+@nox.session(python=False, default=False, allow_parallel=False)
 @nox.parametrize("torch", VERSIONS)
 @nox.parametrize("device", DEVICES)
 def matrix(session: nox.Session, torch: str, device: str) -> None:
-    """Run every case, or those named after --, on one release and device, and record."""
-    from harness.environments.platforms import RECORDED_PLATFORM, this_platform
-    from harness.environments.targets import ReleaseTarget
-
-    target = ReleaseTarget(select([torch])[0], device)
-    with reporting_errors(session):
-        target.check_available()  # before the slower imports: without a GPU, half are skipped
-        from harness import workflow
-
-        record = this_platform() == RECORDED_PLATFORM
-        report = workflow.run(ATLAS, session.posargs, [target], record)
-        if not report.ran and not report.had_faults:
-            raise Unavailable(report.columns[0].not_run[0].reason)
-    tally.note("ran")
-    report.show()
+    """Record one release and device. After --: case names, and --shard FILE."""
+    if (torch, device) not in matrix_reports:
+        run_together(session, [(torch, device), *queued_matrix_sessions(session)])
+    report = matrix_reports[torch, device]
+    if not report.ran and not report.had_faults:
+        session.skip(f"not run: {report.columns[0].not_run[0].reason}")
     if report.status:
         session.error(report.summary)
+
+
+def queued_matrix_sessions(session: nox.Session) -> Iterator[tuple[str, str]]:
+    for other, queued in session._runner.manifest.list_all_sessions():  # nox has no public way
+        if queued and other.name == "matrix":
+            arguments = vars(other.func)["call_spec"]
+            yield arguments["torch"], arguments["device"]
+
+
+def run_together(session: nox.Session, places: list[tuple[str, str]]) -> None:
+    """The first session runs them all. Under `nox -j` each would start a nox of its own, write
+    the results by itself, and know nothing of the others' memory."""
+    parser = argparse.ArgumentParser(prog="nox -s matrix --")
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--shard", type=Path)
+    given = parser.parse_intermixed_args(session.posargs)
+    targets = [choose_targets([torch], device=device)[0] for torch, device in places]
+    record = this_platform() == RECORDED_PLATFORM
+    # These end nox itself, which would repeat an error for each session, and pass if all skip.
+    try:
+        report = workflow.run(ATLAS, given.cases, targets, Options(), record, given.shard)
+    except BadInput as error:
+        sys.exit(f"Error: {error}")
+    report.show()
+    if not report.ran and not report.had_faults:
+        sys.exit(report.status)
+    for place, column in zip(places, report.columns, strict=True):
+        matrix_reports[place] = Report([column], report.earlier)
 
 
 @nox.session(python=False, default=False)
 def size(session: nox.Session) -> None:
     """Say what the whole matrix would still download, and how much disk it needs."""
-    from harness.environments.targets import Download, choose_targets
-
     download = Download.of([t for d in DEVICES for t in choose_targets(["all"], device=d)])
     if download.installs:
-        session.log(f"The whole matrix has {download} Each session gets only its own release.")
+        session.log(f"The whole matrix has {download}")
     if download.disk_bytes > download.free_bytes:
-        session.warn("That does not fit. A session whose release does not fit will fail.")
+        session.warn(
+            "That does not fit. Choose sessions with -k, or a larger disk with INPLACE_ATLAS_CACHE."
+        )
 
 
 @nox.session(python=False, default=False)
@@ -129,6 +152,13 @@ def tests(session: nox.Session) -> None:
     """Run the test suite. Arguments after -- go to pytest."""
     session.install("-e", ".[test]")
     session.run("pytest", "--config-file=pyproject.toml", "-n", "auto", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Time the harness against plain nox and pytest. `-- --help` lists the parts."""
+    session.install("-e", ".[test]")
+    session.run("python", "-m", "bench", *session.posargs)
 
 
 @nox.session(default=False)

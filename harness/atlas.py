@@ -1,5 +1,7 @@
 """Where the cases and results are: a checkout, or the copy inside the installed package."""
 
+import functools
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,10 @@ class Atlas:
     @property
     def cases(self) -> Path:
         return self.root / "cases"
+
+    @property
+    def case_files(self) -> list[Path]:
+        return sorted(self.cases.glob("[!.]*.py"))
 
     @property
     def results(self) -> Path:
@@ -34,3 +40,10 @@ def find_atlas() -> Atlas:
     here = Path.cwd()
     candidates = map(Atlas, (here, *here.parents, PACKAGE.parent))
     return next((atlas for atlas in candidates if atlas.is_checkout), Atlas(BUNDLED))
+
+
+@functools.cache
+def harness_code() -> str:
+    """A hash of the harness's own source, which decides verdicts as much as a case's does."""
+    sources = sorted(path for path in PACKAGE.rglob("*.py") if BUNDLED not in path.parents)
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()[:16]

@@ -14,6 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from harness.atlas import Atlas
 from harness.errors import BadInput
 from harness.fingerprint import fingerprint
+from harness.outside import reaches_outside
 
 MAX_CASE_BYTES = 1_000_000
 REQUIRED_FUNCTIONS = ("broken", "fixed", "reference")
@@ -44,18 +45,26 @@ class Case:
     def smallest_sizes(self) -> dict[str, int]:
         return {name: low for name, (low, _) in self.sizes.items()}
 
+    @functools.cached_property
+    def self_contained(self) -> bool:
+        body = ast.parse(self.source).body
+        return not reaches_outside(node for node in body if not _assigns_metadata(node))
+
     def supports(self, torch: str) -> bool:
         return not self.needs or torch in SpecifierSet(self.needs)
 
 
-def select_cases(atlas: Atlas, wanted: Sequence[str] = ()) -> list[Case]:
-    """The cases with these names or paths; all of the atlas if there are none."""
-    known = {path.stem: path for path in sorted(atlas.cases.glob("[!.]*.py"))}
-    paths = [_locate(text, known) for text in wanted] or known.values()
-    if not paths:
+def case_paths(atlas: Atlas, wanted: Sequence[str] = ()) -> list[Path]:
+    """The files of the cases with these names or paths; all of the atlas if there are none."""
+    known = {path.stem: path for path in atlas.case_files}
+    if not (wanted or known):
         raise BadInput(f"There is no case file in {atlas.cases}. Restore them from git.")
+    return [_locate(text, known) for text in wanted] or list(known.values())
+
+
+def select_cases(atlas: Atlas, wanted: Sequence[str] = ()) -> list[Case]:
     cases: dict[str, Case] = {}
-    for case in map(load_case, paths):
+    for case in map(load_case, case_paths(atlas, wanted)):
         if not cases.setdefault(case.name, case).path.samefile(case.path):
             raise BadInput(f"Two of these files are named {case.name}. Run them one at a time.")
     return list(cases.values())
@@ -82,7 +91,7 @@ def load_case(path: Path) -> Case:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the file.") from None
 
 
-@functools.cache  # recording reads each file before and after the run
+@functools.lru_cache(maxsize=2048)  # recording reads each file before and after the run
 def _case_from(path: Path, content: bytes) -> Case:
     source, tree = _parse(path, content)
     functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}

@@ -1,5 +1,6 @@
 """The pinned torch releases, and how `--torch` chooses among them."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,6 +115,7 @@ def identify(reported: str) -> Release | None:
     return next((r for r in RELEASES if Version(r.version).release == version.release), None)
 
 
+@functools.cache
 def numbers(version: str) -> tuple[int, ...]:
     """Sort key that any torch's version has: (2, 17, 0) for 2.17.0.dev20270102+cpu."""
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])

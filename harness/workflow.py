@@ -1,80 +1,58 @@
-"""The main job: run cases on targets, compare with the record, and perhaps renew it."""
+"""The main jobs: run cases on targets or join shards, compare with the record, and renew it."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from pathlib import Path
 
 from harness.atlas import Atlas
 from harness.cases import select_cases
 from harness.environments.targets import Target
+from harness.errors import BadInput
+from harness.report import Report
 from harness.results.cells import Column
-from harness.results.record import Comparison, Record
-from harness.results.recording import check_recordable, record_cells
+from harness.results.record import Record
+from harness.results.recording import check_cells, check_recordable, record_cells
+from harness.results.shards import check_shard_path, join_shards, write_shard
 from harness.running.matrix import run_matrix
-
-
-class Status(IntEnum):
-    AS_EXPECTED = 0
-    CHANGED = 1
-    COULD_NOT = 2
-
-
-@dataclass(frozen=True)
-class Report:
-    columns: list[Column]
-    changes: list[Comparison]
-    compared: int
-    recorded: bool
-
-    @property
-    def ran(self) -> int:
-        return sum(len(column.cells) for column in self.columns)
-
-    @property
-    def had_faults(self) -> bool:
-        return any(not entry.expected for column in self.columns for entry in column.not_run)
-
-    @property
-    def status(self) -> Status:
-        if self.changes:
-            return Status.CHANGED
-        return Status.COULD_NOT if self.had_faults or not self.ran else Status.AS_EXPECTED
-
-    @property
-    def summary(self) -> str:
-        if not self.ran:
-            return "Nothing ran."
-        counts = {
-            "as recorded": self.compared - len(self.changes),
-            "changed": len(self.changes),
-            "with no record to compare": self.ran - self.compared,
-            "not run": sum(len(column.not_run) for column in self.columns),
-        }
-        listed = ", ".join(f"{count} {words}" for words, count in counts.items() if count)
-        return f"Cells: {listed}." + (" Recorded in results/." if self.recorded else "")
-
-    def show(self) -> None:
-        from harness.views import terminal
-
-        if self.ran:
-            terminal.print_columns(self.columns)
-        terminal.print_not_run(self.columns)
-        for change in self.changes:
-            terminal.print_line(f"changed: {change}", "bold red")
-        terminal.print_line(self.summary, "bold red" if self.status else "bold green")
+from harness.running.options import Options
+from harness.running.pool import RunnerPool
 
 
 def run(
-    atlas: Atlas, wanted: Sequence[str], targets: Sequence[Target], record: bool = False
+    atlas: Atlas,
+    wanted: Sequence[str],
+    targets: Sequence[Target],
+    options: Options,
+    record: bool = False,
+    shard: Path | None = None,
 ) -> Report:
+    """With `shard`, the cells are recorded there and not in results/."""
     cases = select_cases(atlas, wanted)
     earlier = Record(atlas, cases)
-    if record:
+    if record or shard:
         check_recordable(atlas, cases)
-    columns = run_matrix(cases, targets)
+        options = dataclasses.replace(options, use_cache=False)
+    if shard:
+        check_shard_path(atlas, shard)
+    columns = run_matrix(cases, targets, RunnerPool(options))
     cells = [cell for column in columns for cell in column.cells]
-    if record and cells:
+    if shard:
+        check_cells(cells)
+        write_shard(shard, cells)  # even empty: an earlier run's must not pass for this one's
+    elif record and cells:
         record_cells(atlas, cases, cells)
-    pairs = earlier.pair_with(columns)
-    changes = [pair for pair in pairs if pair.before.verdict != pair.after.verdict]
-    return Report(columns, changes, len(pairs), record)
+    return Report(columns, earlier, str(shard or ("results/" if record else "")))
+
+
+def merge(atlas: Atlas, shards: Sequence[Path]) -> Report:
+    check_recordable(atlas, [])
+    cases = select_cases(atlas)
+    earlier = Record(atlas, cases)
+    if not (cells := join_shards(atlas, cases, shards)):
+        raise BadInput("These shards hold no cell. Their runs say why nothing ran.")
+    record_cells(atlas, cases, cells)
+    places = dict.fromkeys((cell.torch, cell.device) for cell in cells)
+    columns = [
+        Column(*place, [c for c in cells if (c.torch, c.device) == place]) for place in places
+    ]
+    return Report(columns, earlier, "results/")

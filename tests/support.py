@@ -68,7 +68,7 @@ def run(*arguments, cwd=ROOT, env=None):
     variables = {**os.environ, "PYTHONIOENCODING": "utf-8", **(env or {})}
     # A nested nox or pytest is a new one, and not part of the one that runs these tests.
     for name in list(variables):
-        if name.startswith("PYTEST_") or name in ("INPLACE_ATLAS_TALLY", "FORCE_COLOR"):
+        if name.startswith("PYTEST_") or name == "FORCE_COLOR":
             del variables[name]
     return subprocess.run(
         list(map(str, arguments)), cwd=cwd, env=variables, capture_output=True, encoding="utf-8"

@@ -10,6 +10,7 @@ from support import ATLAS
 from harness.cases import select_cases
 from harness.environments.targets import PythonTarget, choose_targets
 from harness.errors import BadInput, Fault
+from harness.machine.capacity import at_once
 from harness.releases import DEVICES
 from harness.results.record import Record
 from harness.running.matrix import install_all
@@ -23,6 +24,11 @@ def pytest_addoption(parser):
     group.addoption("--torch", action="append", default=[], metavar="RANGE", help="pinned releases")
     group.addoption("--python", action="append", default=[], metavar="PATH", help="any other torch")
     group.addoption("--device", choices=DEVICES, default="cpu")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return at_once()
 
 
 def pytest_sessionstart(session):
@@ -42,7 +48,9 @@ def prepare(targets):
     for target in targets:
         try:
             # Only torch itself can tell whether it is there, and can use the GPU.
-            if isinstance(target, PythonTarget) or (target.device == "cuda" and target.existing()):
+            if isinstance(target, PythonTarget) or (
+                target.device == "cuda" and target.is_present()
+            ):
                 with Runner(target):
                     pass
         except Fault as fault:

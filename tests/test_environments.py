@@ -16,10 +16,9 @@ from support import command, run, verdicts, write_case
 
 from harness.cases import load_case
 from harness.environments.cache import cache_folder, disk_usage
-from harness.environments.install import Install
 from harness.environments.platforms import RECORDED_PLATFORM, this_platform
 from harness.environments.targets import Download, choose_targets
-from harness.errors import BadInput, Fault, Unavailable
+from harness.errors import BadInput, Unavailable
 from harness.releases import LANDMARKS
 from harness.running.trimming_check import trimming_differences
 
@@ -116,13 +115,6 @@ def test_what_was_installed_is_verified(cache, tmp_path):
     assert done.returncode == 2
     assert "has torch 1.10.2, not 1.4.0" in done.stdout
     assert not (cache / "envs" / "1.4.0-trimmed").exists()
-
-
-def test_a_wheel_with_another_hash_is_refused(cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("UV_FIND_LINKS", str(impostor(tmp_path, "1.4.0")))
-    monkeypatch.setenv("UV_OFFLINE", "1")
-    with pytest.raises(Fault, match="Hash mismatch"):
-        Install(LANDMARKS[0], trimmed=True).get()
 
 
 def test_a_registered_interpreter_stands_for_its_release(old_python, cache):

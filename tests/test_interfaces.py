@@ -78,7 +78,7 @@ def test_parallel_matrix_sessions_all_reach_the_record(landmark, clone):
     before = snapshot(clone.results)
     cells = read_cells(clone, "spg_graphconv")
     kept = [cell for cell in cells if cell.torch not in releases or cell.device != "cpu"]
-    write_cells(clone, "spg_graphconv", kept)
+    write_cells(clone, {"spg_graphconv": kept})
     done = module("nox", "-j", 2, "-s", *map(session, releases), cwd=clone.root)
     assert done.returncode == 0, done.stdout + done.stderr
     assert snapshot(clone.results) == before

@@ -42,7 +42,7 @@ def test_recording_again_restores_lost_cells_byte_for_byte(old_python, clone):
     for case in CASES:
         cells = read_cells(clone, case.name)
         kept = [cell for cell in cells if (cell.torch, cell.device) != ("1.4.0", "cpu")]
-        write_cells(clone, case.name, kept)
+        write_cells(clone, {case.name: kept})
     assert command("table", cwd=clone.root).returncode == 0
     assert "between 1.3.1 and 1.5.1" in (clone.root / "README.md").read_text(encoding="utf-8")
 
@@ -78,7 +78,7 @@ def test_cells_from_older_code_are_not_shown(clone):
 def test_cuda_cells_merge_in_without_touching_others(clone):
     (case,) = select_cases(clone, ["spg_graphconv"])
     cpu = [cell for cell in read_cells(clone, case.name) if cell.device == "cpu"]
-    write_cells(clone, case.name, cpu)
+    write_cells(clone, {case.name: cpu})
     cuda = [dataclasses.replace(cell, device="cuda") for cell in cpu if cell.torch == "2.8.0"]
     record_cells(clone, [case], cuda)
     assert sorted(read_cells(clone, case.name), key=repr) == sorted(cpu + cuda, key=repr)

@@ -49,7 +49,9 @@ def test_a_fix_that_is_wrong_only_at_other_sizes_is_caught(old_python, clone):
 def test_a_newer_torch_is_held_to_the_newest_recorded_release(landmark, clone):
     for path in clone.results.glob("*.json"):
         cells = read_cells(clone, path.stem)
-        write_cells(clone, path.stem, [cell for cell in cells if cell.torch in ("1.3.1", "1.4.0")])
+        write_cells(
+            clone, {path.stem: [cell for cell in cells if cell.torch in ("1.3.1", "1.4.0")]}
+        )
     newer = landmark("1.7.1").environment().python
     done = suite(clone, "--python", newer, "-k", "as_recorded and (wae or spg)")
     assert "1 failed, 4 passed" in done.stdout

@@ -5,6 +5,7 @@ from support import CASES, write_case
 
 from harness.cases import load_case
 from harness.results.cells import NotRun
+from harness.running.options import Options
 from harness.running.runner import Runner
 from harness.running.verdicts import describe_error
 
@@ -113,13 +114,13 @@ def test_a_case_cannot_reach_the_next_one(cells_for):
 def test_fresh_processes_give_the_cells_that_forks_do(landmark, tmp_path):
     """CUDA, macOS and Windows take this path."""
     target, cases = landmark("1.7.1"), [*CASES, load_case(write_case(tmp_path, broken=SEGFAULT))]
-    with Runner(target) as forking, Runner(target, may_fork=False) as fresh:
+    with Runner(target) as forking, Runner(target, Options(may_fork=False)) as fresh:
         for case in cases[-6:]:
             assert fresh.run(case) == forking.run(case)
 
 
 def test_a_hang_costs_only_its_own_cell(landmark, tmp_path):
-    with Runner(landmark("1.4.0"), variant_seconds=3) as runner:
+    with Runner(landmark("1.4.0"), Options(timeout=3)) as runner:
         cells = runner.run(load_case(write_case(tmp_path, broken="time.sleep(600)")))
     assert cells["broken"].reason == "no answer in 3 s"
     assert cells["fixed"].verdict == "ok"

@@ -1,15 +1,15 @@
 """The user's cache folder: what is where, and how a folder in it is built safely."""
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from harness.environments.seal import NOTES, Seal
 from harness.progress import say
-
-# Written last, so a folder without it is an interrupted build.
-STAMP = "complete.txt"
 
 
 def cache_folder() -> Path:
@@ -20,54 +20,81 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("inplace-atlas", appauthor=False)
 
 
-def uv_cache() -> Path:
-    """Holds the small packages that releases share."""
-    return cache_folder() / "uv"
+@dataclass(frozen=True)
+class Stamp:
+    """Written last, so a folder without one is an interrupted build."""
+
+    origin: str
+    seal: Seal
 
 
-def read_stamp(folder: Path) -> str:
-    try:
-        return (folder / STAMP).read_text(encoding="utf-8", errors="replace")
-    except FileNotFoundError:
-        return ""
+@dataclass(frozen=True)
+class BuiltFolder:
+    path: Path
+    recipe: str  # a folder that was built from another one is outdated
 
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    from filelock import FileLock
-
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(folder.name + ".lock")):
-        yield
-
-
-def build_once(folder: Path, is_ready: Callable[[], bool], build: Callable[[], str]) -> None:
-    """Fill `folder` by calling `build`, which returns the stamp, unless another run has."""
-    if is_ready():
-        return
-    with locked(folder):
-        if is_ready():
-            return
-        _delete(folder)
-        folder.mkdir()
+    def stamp(self) -> Stamp | None:
+        """Quick, and blind to damage."""
         try:
-            stamp = build()
-            (folder / STAMP).write_text(stamp, encoding="utf-8")
-        except BaseException:
-            _delete(folder)
-            raise
+            recipe, origin, digest = json.loads(_stamp_path(self.path).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return None
+        return Stamp(origin, Seal(self.path, digest)) if recipe == self.recipe else None
+
+    def intact(self) -> Stamp | None:
+        stamp = self.stamp()
+        return stamp if stamp and stamp.seal.holds() else None
+
+    def build(self, fill: Callable[[], None], origin: str) -> Stamp:
+        """Start the folder afresh and call `fill`, unless another run has just done so."""
+        with _locked(self.path):
+            if stamp := self.intact():
+                return stamp
+            if self.stamp():
+                say(f"{self.path} has changed since it was installed: installing it again")
+            _delete(self.path)
+            try:
+                (self.path / NOTES).mkdir(parents=True)
+                fill()
+                seal = Seal.of(self.path)
+                _stamp_path(self.path).write_text(json.dumps([self.recipe, origin, seal.digest]))
+            except BaseException:
+                with contextlib.suppress(OSError):  # must not hide why the build failed
+                    _delete(self.path)
+                raise
+            return Stamp(origin, seal)
 
 
 def remove(folder: Path) -> None:
     if folder.exists():
-        with locked(folder):
+        with _locked(folder):
             _delete(folder)
         say(f"removed {folder}")
 
 
+def _stamp_path(folder: Path) -> Path:
+    return folder / NOTES / "stamp.json"
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(folder.name + ".lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        say(f"waiting for {folder}, which is being installed or removed")
+        held = lock.acquire()
+    with held:
+        yield
+
+
 def _delete(folder: Path) -> None:
-    (folder / STAMP).unlink(missing_ok=True)
-    if folder.exists():
+    if folder.is_symlink() or folder.is_file():
+        folder.unlink()
+    elif folder.exists():
         shutil.rmtree(folder)
 
 

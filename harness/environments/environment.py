@@ -3,29 +3,29 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.environments.seal import Seal
 from harness.errors import BadInput, Fault
 from harness.releases import Release, identify, source_commit
 
 START_SECONDS = 300  # a first import from a slow disk, without bytecode
 OWN_INSTALL = "own install"
+USER_SETTINGS = ("PYTHON", "PYTORCH", "TORCH")  # PYTHONPATH, for one, may hold another torch
 
 
 @dataclass(frozen=True)
 class Environment:
     python: Path
     origin: str = OWN_INSTALL
+    isolated: bool = False  # from the user's Python and torch settings; --python keeps them
+    seals: tuple[Seal, ...] = ()
 
     def variables(self, device: str) -> dict[str, str]:
         variables = dict(os.environ)
-        # The user's own torch may well live on PYTHONPATH. Ours must not be shadowed by it.
-        if self.origin != OWN_INSTALL:
-            variables = {
-                k: v for k, v in variables.items() if not k.startswith(("PYTHON", "TORCH"))
-            }
+        if self.isolated:
+            variables = {k: v for k, v in variables.items() if not k.startswith(USER_SETTINGS)}
             variables["PYTHONNOUSERSITE"] = "1"
         for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             variables[name] = "1"
@@ -36,26 +36,24 @@ class Environment:
 
     def verify(self, release: Release) -> None:
         """Raise Fault unless torch imports and is `release`."""
-        with tempfile.TemporaryDirectory() as empty:
-            try:
-                done = subprocess.run(
-                    [self.python, "-c", "import torch; print('torch', torch.__version__)"],
-                    cwd=empty,
-                    env=self.variables("cpu"),
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    encoding="utf-8",
-                    errors="replace",
-                    timeout=START_SECONDS,
-                    check=False,
-                )
-            except (OSError, subprocess.TimeoutExpired) as error:
-                raise Fault(f"{self.python} does not run: {error}") from None
+        from harness.machine import processes
+
+        command = [str(self.python), "-c", "import torch; print('torch', torch.__version__)"]
+        try:
+            empty = processes.scratch_folder()
+            done = processes.run(command, self.variables("cpu"), empty, seconds=START_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Fault(f"{self.python} does not run: {error}") from None
         word, _, reported = last_line(done.stdout).partition(" ")
         if done.returncode or word != "torch":
             reason = last_line(done.stderr) or f"exit status {done.returncode}"
             raise Fault(f"{self.python} cannot import torch ({reason})")
         self.check_version(reported, release)
+
+    def check_intact(self) -> None:
+        for seal in self.seals:
+            if not seal.holds():
+                raise Fault(f"{seal.folder} changed during the run. The next run repairs it")
 
     def check_version(self, reported: str, release: Release) -> None:
         if identify(reported) == release:

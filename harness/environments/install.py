@@ -2,21 +2,22 @@
 
 import contextlib
 import hashlib
-import importlib
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from harness.environments.cache import build_once, cache_folder, disk_usage, read_stamp, uv_cache
+from harness.environments.cache import BuiltFolder, cache_folder, disk_usage
 from harness.environments.environment import Environment
-from harness.environments.interpreters import get_interpreter, has_interpreter
+from harness.environments.installers import load_installers
+from harness.environments.interpreters import get_interpreter, interpreter_path
 from harness.environments.locks import Package, locked_packages
 from harness.environments.platforms import this_platform
-from harness.environments.uv import run_uv, uv_executable
+from harness.environments.seal import NOTES
+from harness.environments.uv import run_uv
 from harness.errors import BadInput, Fault, Unavailable
 from harness.progress import gigabytes, say
 from harness.releases import Release
@@ -26,7 +27,7 @@ RECIPE = 1  # raise it when a change here must rebuild existing installs
 PROGRESS_SECONDS = 5
 # For the disk check: typical values, rounded up.
 UNPACKED_RATIO = 2.1  # unpacked size over download
-TRIMMED_BYTES = 850_000_000
+TRIMMED_BYTES = 950_000_000
 UNLOCKED_WHEEL_BYTES = 500_000_000  # a guess for the disk check, where no lock has the size
 
 
@@ -55,10 +56,10 @@ class Install:
     def disk_bytes(self) -> int:
         return TRIMMED_BYTES if self.trimmed else int(self.download_bytes * UNPACKED_RATIO)
 
-    def existing(self) -> Environment | None:
-        digest, _, origin = read_stamp(self.folder).partition(" ")
-        usable = origin and digest == self._digest and has_interpreter(self.release.python)
-        return Environment(self._python, origin) if usable and self._python.exists() else None
+    @property
+    def built(self) -> BuiltFolder:
+        recipe = (RECIPE, self.release.python, [p.requirement for p in self.packages])
+        return BuiltFolder(self.folder, hashlib.sha256(repr(recipe).encode()).hexdigest())
 
     def check_available(self) -> None:
         version = self.release.version
@@ -72,15 +73,19 @@ class Install:
             )
 
     def get(self) -> Environment:
-        """Install it unless it is there. The caller has checked that it is available."""
+        """Install it, or install it again, unless it is intact."""
         try:
-            build_once(self.folder, lambda: bool(self.existing()), self._build)
+            if not (stamp := self.built.intact()):
+                self.check_available()
+                load_installers()
+            interpreter = get_interpreter(self.release.python)
+            stamp = stamp or self.built.build(self._fill, self._origin)
         except OSError as error:
             raise Fault(f"could not install it: {error}") from None
-        # From the stamp, because another run may have installed it from another source.
-        if found := self.existing():
-            return found
-        raise Fault("it was removed as soon as it was installed")
+        # The stamp's origin, because another run may have installed it from another source.
+        return Environment(
+            self._python, stamp.origin, isolated=True, seals=(interpreter, stamp.seal)
+        )
 
     @property
     def _python(self) -> Path:
@@ -91,60 +96,39 @@ class Install:
         source = "wheel from another index" if self.index else "PyPI wheel"
         return f"{source}, trimmed" if self.trimmed else source
 
-    @property
-    def _digest(self) -> str:
-        recipe = (RECIPE, self.release.python, [p.requirement for p in self.packages])
-        return hashlib.sha256(repr(recipe).encode()).hexdigest()
-
-    def _build(self) -> str:
-        interpreter = get_interpreter(self.release.python)
-        self._uv("venv", "--no-project", "--python", interpreter, self.folder)
-        with self._showing_progress():
-            self._install_packages()
+    def _fill(self) -> None:
+        # No cache of uv's outlives the install, so no file is a hard link that others share:
+        # editing torch harms nothing, damage does not spread, and removing frees the space.
+        with tempfile.TemporaryDirectory(dir=self.folder / NOTES) as cache:
+            uv = partial(run_uv, folder=self.folder, UV_CACHE_DIR=cache)
+            python = interpreter_path(self.release.python)
+            uv("venv", "--no-project", "--allow-existing", "--python", python, self.folder)
+            with self._showing_progress():
+                options = ["--python", self._python, "--only-binary=:all:", "--link-mode=hardlink"]
+                self._install_packages(partial(uv, "pip", "install", *map(str, options)))
         self._adapt_libraries()
-        Environment(self._python, self._origin).verify(self.release)
+        Environment(self._python, self._origin, isolated=True).verify(self.release)
         say(f"torch {self.release.version}: installed, {gigabytes(disk_usage(self.folder))}")
-        return f"{self._digest} {self._origin}"
 
-    def _install_packages(self) -> None:
-        large = [p for p in self.packages if p.name == "torch" or p.gpu_only]
-        small = [p for p in self.packages if p not in large]
-        # Small packages are shared between releases. Large ones pass through a cache that is
-        # deleted at once: torch gets edited, and removing a release must free its space.
-        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as private:
-            if self.index:
-                self._install_from_index(small, private)
-            else:
-                self._install_locked(large, private)
-                self._install_locked(small, uv_cache())
+    def _install_packages(self, pip_install: Callable[..., str]) -> None:
+        def install_locked(packages: list[Package], *options: str) -> None:
+            requirements = "\n".join(package.requirement for package in packages)
+            pip_install("--no-deps", "--require-hashes", *options, "-r", "-", stdin=requirements)
 
-    def _install_from_index(self, small: list[Package], cache: str) -> None:
+        if not self.index:
+            install_locked(self.packages)
+            return
         torch = f"torch=={self.release.version}"
         if "://" in self.index:
             source, without_pypi = f"--index={self.index}", f"--default-index={self.index}"
         else:
             source, without_pypi = f"--find-links={self.index}", "--no-index"
-        self._pip_install(cache, "--no-deps", source, without_pypi, torch)
+        pip_install("--no-deps", source, without_pypi, torch)
+        small = [p for p in self.packages if p.name != "torch" and not p.gpu_only]
         # Falling through to the next index is safe where hashes are required.
-        self._install_locked(small, cache, source, "--index-strategy=unsafe-first-match")
+        install_locked(small, source, "--index-strategy=unsafe-first-match")
         if not self.trimmed:  # its NVIDIA libraries are its own, and not those of the lock
-            self._pip_install(cache, source, torch)
-
-    def _install_locked(self, packages: list[Package], cache: str | Path, *options: str) -> None:
-        requirements = "\n".join(package.requirement for package in packages)
-        self._pip_install(
-            cache, "--no-deps", "--require-hashes", *options, "-r", "-", stdin=requirements
-        )
-
-    def _pip_install(self, cache: str | Path, *arguments: str, stdin: str = "") -> None:
-        self._uv(
-            "pip", "install", "--python", self._python, "--only-binary=:all:",
-            "--link-mode=hardlink", *arguments, cache=cache, stdin=stdin,
-        )  # fmt: skip
-
-    def _uv(self, *arguments: str | Path, cache: str | Path = "", stdin: str = "") -> None:
-        cache = str(cache or uv_cache())
-        run_uv(*arguments, folder=self.folder, stdin=stdin, UV_CACHE_DIR=cache)
+            pip_install(source, torch)
 
     def _adapt_libraries(self) -> None:
         if not this_platform().startswith("linux"):
@@ -173,19 +157,6 @@ class Install:
             yield
         finally:
             finished.set()
-
-
-def load_installers() -> None:
-    """Call before installing in threads: first uses, as of `sysconfig`, are not thread-safe."""
-    try:
-        for name in ("asyncio", "filelock", "rattler", "harness.environments.libraries"):
-            importlib.import_module(name)
-        uv_executable()
-    except ImportError as error:
-        raise BadInput(
-            f"Cannot install torch: {error}. Install inplace-atlas with its dependencies, "
-            "or use --python PATH."
-        ) from None
 
 
 def wheel_source(text: str | None) -> str:

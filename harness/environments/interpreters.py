@@ -4,33 +4,33 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness.environments.cache import build_once, cache_folder, read_stamp
+from harness.environments.cache import BuiltFolder, cache_folder
+from harness.environments.installers import load_installers
+from harness.environments.seal import Seal
 from harness.errors import Fault
 from harness.progress import say
 
 DOWNLOAD_BYTES = 80_000_000  # the largest of them, with its libraries
 
 
-def interpreter_folder(version: str) -> Path:
-    return cache_folder() / "pythons" / version
+def interpreter_folder(version: str) -> BuiltFolder:
+    return BuiltFolder(cache_folder() / "pythons" / version, version)
 
 
-def has_interpreter(version: str) -> bool:
+def interpreter_path(version: str) -> Path:
+    return interpreter_folder(version).path / ("python.exe" if os.name == "nt" else "bin/python")
+
+
+def get_interpreter(version: str) -> Seal:
+    """Install it unless it is intact. Environments link to it, so they outlast a repair."""
     folder = interpreter_folder(version)
-    return read_stamp(folder) == version and _executable(folder).exists()
+    if not (stamp := folder.intact()):
+        load_installers()
+        stamp = folder.build(lambda: _install(version, folder.path), "conda-forge")
+    return stamp.seal
 
 
-def get_interpreter(version: str) -> Path:
-    folder = interpreter_folder(version)
-    build_once(folder, lambda: has_interpreter(version), lambda: _install(version, folder))
-    return _executable(folder)
-
-
-def _executable(folder: Path) -> Path:
-    return folder / ("python.exe" if os.name == "nt" else "bin/python")
-
-
-def _install(version: str, folder: Path) -> str:
+def _install(version: str, folder: Path) -> None:
     import asyncio
 
     import rattler
@@ -51,4 +51,3 @@ def _install(version: str, folder: Path) -> str:
         except Exception as error:  # rattler's errors share no narrower base
             reason = " ".join(str(error).split())
             raise Fault(f"could not get Python {version} from conda-forge: {reason}") from None
-    return version

@@ -22,8 +22,8 @@ def describe(release: Release) -> str:
     try:
         for install in _installs(release):
             if install.folder.exists():
-                found = install.existing()
-                origin = f"installed: {found.origin}" if found else "outdated or incomplete"
+                stamp = install.built.intact()
+                origin = f"installed: {stamp.origin}" if stamp else "outdated or damaged"
                 held.append(f"{origin} ({gigabytes(cache.disk_usage(install.folder))})")
         if held:
             return "; ".join(held)
@@ -44,6 +44,4 @@ def remove(releases: Sequence[Release]) -> None:
             cache.remove(install.folder)
     in_use = {r.python for r in RELEASES if any(i.folder.exists() for i in _installs(r))}
     for python in {release.python for release in releases} - in_use:
-        cache.remove(interpreter_folder(python))
-    if not in_use:
-        cache.remove(cache.uv_cache())
+        cache.remove(interpreter_folder(python).path)

@@ -14,16 +14,18 @@ def _entry(release: Release) -> Path:
 
 def registered(release: Release) -> Environment | None:
     entry = _entry(release)
-    return Environment(Path(entry.read_text(encoding="utf-8"))) if entry.exists() else None
+    if not entry.exists():
+        return None
+    return Environment(Path(entry.read_text(encoding="utf-8")), isolated=True)
 
 
-def register(release: Release, environment: Environment) -> None:
+def register(release: Release, python: Path) -> None:
     try:
-        environment.verify(release)
+        Environment(python, isolated=True).verify(release)
     except Fault as fault:
         raise BadInput(f"{fault}. Name a Python that has torch {release.version}.") from None
     _entry(release).parent.mkdir(parents=True, exist_ok=True)
-    _entry(release).write_text(str(environment.python), encoding="utf-8")
+    _entry(release).write_text(str(python), encoding="utf-8")
 
 
 def forget(release: Release) -> None:

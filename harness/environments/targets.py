@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.environments import interpreters
-from harness.environments.cache import cache_folder
+from harness.environments.cache import cache_folder, disk_usage
 from harness.environments.environment import Environment, own_environment
 from harness.environments.install import UNPACKED_RATIO, Install, wheel_source
 from harness.environments.platforms import RECORDED_PLATFORM, this_platform, why_no_gpu
@@ -47,23 +47,23 @@ class ReleaseTarget:
         trimmable = self.device == "cpu" and this_platform() == RECORDED_PLATFORM
         return Install(self.release, trimmable and not self.ordinary, self.index)
 
-    def existing(self) -> Environment | None:
-        return registered(self.release) or self.install.existing()
+    def is_present(self) -> bool:
+        return bool(registered(self.release) or self.install.built.stamp())
 
     def environment(self) -> Environment:
         self.check_available()
-        return self.existing() or self.install.get()
+        return registered(self.release) or self.install.get()
 
     def needs_download(self) -> bool:
         try:
             self.check_available()
-            return not self.existing()
+            return not self.is_present()
         except Fault:
             return False
 
     def check_available(self) -> None:
         """Raise Unavailable if this machine neither has the target nor has a use in getting it."""
-        if self.existing():
+        if self.is_present():
             return
         if self.device == "cuda" and (reason := why_no_gpu()):
             raise Unavailable(reason)
@@ -103,14 +103,16 @@ class Download:
     def disk_bytes(self) -> int:
         return sum(install.disk_bytes for install in self.installs)
 
-    @property
+    @cached_property
     def free_bytes(self) -> int:
+        """With what outdated and interrupted installs hold, since those are replaced."""
         folder = cache_folder()
-        return shutil.disk_usage(next(f for f in (folder, *folder.parents) if f.exists())).free
+        free = shutil.disk_usage(next(f for f in (folder, *folder.parents) if f.exists())).free
+        return free + sum(map(disk_usage, {install.folder for install in self.installs}))
 
     def __str__(self) -> str:
         pythons = {install.release.python for install in self.installs}
-        new_pythons = sum(not interpreters.has_interpreter(python) for python in pythons)
+        new_pythons = sum(not interpreters.interpreter_folder(python).stamp() for python in pythons)
         size = new_pythons * interpreters.DOWNLOAD_BYTES
         size += sum(install.download_bytes for install in self.installs)
         return (

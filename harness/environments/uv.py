@@ -2,7 +2,6 @@
 
 import functools
 import os
-import subprocess
 from pathlib import Path
 
 from harness.errors import Fault
@@ -17,16 +16,10 @@ def uv_executable() -> str:
 
 def run_uv(*arguments: str | Path, folder: Path, stdin: str = "", **variables: str) -> str:
     """Run in `folder`, so that the settings of whatever project the user stands in stay out."""
-    done = subprocess.run(
-        [uv_executable(), "--quiet", "--color=never", *arguments],
-        input=stdin,
-        cwd=folder,
-        env={**os.environ, **variables},
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        check=False,
-    )
+    from harness.machine import processes
+
+    command = [uv_executable(), "--quiet", "--color=never", *arguments]
+    done = processes.run(command, {**os.environ, **variables}, folder, stdin)
     if done.returncode:
         raise Fault(f"uv failed: {' '.join(done.stderr.split()) or f'status {done.returncode}'}")
     return done.stdout

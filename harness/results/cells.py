@@ -37,6 +37,10 @@ class Place:
     def key(self) -> tuple[str, str, str, str]:
         return self.case, self.variant, self.torch, self.device
 
+    @property
+    def label(self) -> str:
+        return f"{self.case} {self.variant} on {self.torch} ({self.device})"
+
 
 @dataclass(frozen=True)
 class Cell(Place):
@@ -45,6 +49,10 @@ class Cell(Place):
     gradients: dict[str, float | str]
     code: str
     build: Build
+
+
+class CachedCell(Cell):
+    """An earlier run's, from the result cache."""
 
 
 @dataclass(frozen=True)

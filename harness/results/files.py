@@ -1,9 +1,9 @@
 """The results files: one a case, one cell a line."""
 
+import contextlib
 import functools
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from harness.atlas import Atlas
 from harness.cases import VARIANTS
 from harness.errors import BadInput
 from harness.releases import DEVICES, numbers
+from harness.results.atomic import replace_files
 from harness.results.cells import Build, Cell, Verdict
 
 FORMAT = 1
+MAX_FILE_BYTES = 100_000_000  # a shard of 1,000 cases on every release and device fits
 
 
 def results_path(atlas: Atlas, case: str) -> Path:
@@ -23,40 +25,52 @@ def results_path(atlas: Atlas, case: str) -> Path:
 def read_cells(atlas: Atlas, case: str) -> list[Cell]:
     """Every stored cell of a case, stale ones too."""
     path = results_path(atlas, case)
-    try:
-        return list(_parse_file(path, path.read_bytes()))
-    except FileNotFoundError:
+    if not path.exists():
         return []
+    with reading(path, "Restore it with `git restore`, or delete it and record the case again."):
+        header, cells = parse_file(path)
+        if header["case"] != case:
+            raise ValueError(f"it holds the results of {header['case']!r}")
+        return list(cells)
+
+
+@contextlib.contextmanager
+def reading(path: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise BadInput(
-            f"{path} is damaged: {cause}. Restore it with `git restore`, or delete it and record "
-            "the case again."
-        ) from None
+        raise BadInput(f"{path} is damaged: {cause}. {advice}") from None
 
 
-@functools.cache  # recording reads each file before, during and after the merge
-def _parse_file(path: Path, content: bytes) -> list[Cell]:
-    stored = json.loads(content)
-    if stored["format"] > FORMAT:
+def parse_file(path: Path) -> tuple[dict[str, Any], list[Cell]]:
+    """The file's other keys, and its cells. Call it within `reading`."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(f"{path} is over {MAX_FILE_BYTES:,} bytes, and so is no results file.")
+    return _parse(path, path.read_bytes())
+
+
+@functools.lru_cache(maxsize=2048)  # recording reads each file before, during and after the merge
+def _parse(path: Path, content: bytes) -> tuple[dict[str, Any], list[Cell]]:
+    header = json.loads(content)
+    if header["format"] > FORMAT:
         raise BadInput(
-            f"{path} has format {stored['format']}, and this inplace-atlas reads {FORMAT}. "
+            f"{path} has format {header['format']}, and this inplace-atlas reads {FORMAT}. "
             "Upgrade inplace-atlas."
         )
-    if stored["case"] != path.stem:
-        raise ValueError(f"it holds the results of {stored['case']!r}")
-    cells = [_parse_cell(path.stem, row) for row in stored["cells"]]
+    shared = {"case": header["case"]} if "case" in header else {}
+    cells = [parse_cell(row | shared) for row in header.pop("cells")]
     if len({_order(cell) for cell in cells}) < len(cells):
         raise ValueError("it has two results for one cell")
-    return cells
+    return header, cells
 
 
-def _parse_cell(case: str, row: dict[str, Any]) -> Cell:
+def parse_cell(row: dict[str, Any], kind: type[Cell] = Cell) -> Cell:
     build = Build(**row["build"])
-    cell = Cell(**{**row, "case": case, "verdict": Verdict(row["verdict"]), "build": build})
-    texts = (cell.variant, cell.torch, cell.message, cell.code, *vars(build).values())
+    cell = kind(**{**row, "verdict": Verdict(row["verdict"]), "build": build})
+    texts = (*cell.key, cell.message, cell.code, *vars(build).values())
     if not (
-        all(isinstance(text, str) for text in texts)
+        set(map(type, texts)) == {str}
         and isinstance(cell.gradients, dict)
         and cell.device in DEVICES
         and numbers(cell.torch)
@@ -67,30 +81,23 @@ def _parse_cell(case: str, row: dict[str, Any]) -> Cell:
 
 def _order(cell: Cell) -> tuple[object, ...]:
     rank = VARIANTS.index(cell.variant) if cell.variant in VARIANTS else len(VARIANTS)
-    return rank, cell.variant, cell.device, numbers(cell.torch)
+    return cell.case, rank, cell.variant, cell.device, numbers(cell.torch)
 
 
-def write_cells(atlas: Atlas, case: str, cells: Iterable[Cell]) -> None:
+def file_text(header: Mapping[str, str], cells: Iterable[Cell]) -> str:
+    """What the header says, the rows do not repeat."""
     rows = ",\n".join(
-        json.dumps({key: value for key, value in vars(cell).items() if key != "case"}, default=vars)
+        json.dumps({k: v for k, v in vars(cell).items() if k not in header}, default=vars)
         for cell in sorted(cells, key=_order)
     )
-    text = f'{{"format": {FORMAT}, "case": {json.dumps(case)}, "cells": [\n{rows}\n]}}\n'
-    replace_file(atlas, results_path(atlas, case), text)
+    opening = json.dumps({"format": FORMAT, **header}).removesuffix("}")
+    return f'{opening}, "cells": [\n{rows}\n]}}\n'
 
 
-def replace_file(atlas: Atlas, path: Path, text: str) -> None:
-    """Swap in the whole new text or nothing. The caller holds the atlas's lock."""
-    content = text.encode()
-    if path.exists() and path.read_bytes() == content:
-        return
-    draft = atlas.root / ".results.tmp"
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        path.parent.mkdir(exist_ok=True)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_cells(atlas: Atlas, by_case: Mapping[str, Iterable[Cell]]) -> None:
+    replace_files(
+        {
+            results_path(atlas, case): file_text({"case": case}, cells)
+            for case, cells in by_case.items()
+        }
+    )

@@ -1,15 +1,16 @@
 """Merges a run into `results/`, and renews the tables made from it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from harness.atlas import Atlas
-from harness.cases import Case, select_cases
+from harness.cases import Case, load_case, select_cases
 from harness.environments.platforms import RECORDED_PLATFORM
 from harness.errors import BadInput
 from harness.releases import VERSIONS
+from harness.results.atomic import replace_files
 from harness.results.cells import Cell
-from harness.results.files import read_cells, replace_file, write_cells
+from harness.results.files import read_cells, write_cells
 from harness.results.record import Record
 from harness.views.markdown import generated_files
 
@@ -26,25 +27,45 @@ def check_recordable(atlas: Atlas, cases: Sequence[Case]) -> None:
     Record(atlas, select_cases(atlas))  # the tables need every case and results file
 
 
-def record_cells(atlas: Atlas, cases: Sequence[Case], cells: Sequence[Cell]) -> None:
-    """Store `cells`. Every other cell stays as it is, unless its variant is gone."""
-    new: dict[str, dict[tuple[str, ...], Cell]] = {case.name: {} for case in cases}
+def check_cells(cells: Sequence[Cell]) -> None:
+    seen: dict[tuple[str, ...], Cell] = {}
     for cell in cells:
         _check_pinned(cell)
-        if new[cell.case].setdefault(cell.key, cell) is not cell:
+        if seen.setdefault(cell.key, cell) is not cell:
             raise BadInput(
                 f"Two of these interpreters have torch {cell.torch}. Record one of them."
             )
+
+
+def record_cells(atlas: Atlas, cases: Sequence[Case], cells: Sequence[Cell]) -> None:
+    """Store `cells`. Every other cell stays as it is, unless its variant is gone."""
+    check_cells(cells)
+    new: dict[str, list[Cell]] = {case.name: [] for case in cases}
+    for cell in cells:
+        new[cell.case].append(cell)
+    measured = [case for case in cases if new[case.name]]
     with _writing(atlas):
-        for case in cases:
-            if new[case.name]:
-                kept = {
-                    cell.key: cell
-                    for cell in read_cells(atlas, case.name)
-                    if cell.variant in case.variants
-                }
-                write_cells(atlas, case.name, (kept | new[case.name]).values())
+        # Stale on arrival, these could replace current cells that another run has just stored.
+        edited = [case.name for case in measured if _was_edited(case)]
+        current = [case for case in measured if case.name not in edited]
+        write_cells(atlas, {case.name: _merged(atlas, case, new[case.name]) for case in current})
         _write_tables(atlas)
+    if edited:
+        raise BadInput(
+            f"Changed while running, and so not recorded: {', '.join(edited)}. Run again."
+        )
+
+
+def _was_edited(case: Case) -> bool:
+    try:
+        return load_case(case.path).code != case.code
+    except BadInput:
+        return True
+
+
+def _merged(atlas: Atlas, case: Case, new: Sequence[Cell]) -> Iterable[Cell]:
+    kept = [cell for cell in read_cells(atlas, case.name) if cell.variant in case.variants]
+    return {cell.key: cell for cell in (*kept, *new)}.values()
 
 
 def renew_tables(atlas: Atlas) -> None:
@@ -75,5 +96,4 @@ def _writing(atlas: Atlas) -> Iterator[None]:
 
 
 def _write_tables(atlas: Atlas) -> None:
-    for path, text in generated_files(atlas, Record(atlas, select_cases(atlas))).items():
-        replace_file(atlas, path, text)
+    replace_files(generated_files(atlas, Record(atlas, select_cases(atlas))))

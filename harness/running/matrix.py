@@ -3,45 +3,58 @@
 from collections.abc import Sequence
 
 from harness.cases import Case
-from harness.cores import at_once, in_parallel
-from harness.environments.install import load_installers
+from harness.environments.installers import load_installers
 from harness.environments.targets import Download, PythonTarget, ReleaseTarget, Target
 from harness.errors import Fault, Unavailable
-from harness.progress import say
-from harness.results.cells import Column, NotRun
-from harness.running.runner import Runner
+from harness.machine.capacity import at_once, in_parallel
+from harness.results.cells import Cell, Column, NotRun
+from harness.running.pool import RunnerPool
+from harness.running.result_cache import ResultCache
 
 
-def run_matrix(cases: Sequence[Case], targets: Sequence[Target]) -> list[Column]:
+def run_matrix(cases: Sequence[Case], targets: Sequence[Target], pool: RunnerPool) -> list[Column]:
     def run(target: Target) -> Column:
-        return run_column(cases, target)
+        pool.options.interrupt()
+        return _run_column(cases, target, pool)
 
+    jobs = pool.options.jobs
     # A --python without torch is bad input: find that out before anything is installed.
-    own = in_parallel(run, [target for target in targets if isinstance(target, PythonTarget)])
+    own = in_parallel(run, [t for t in targets if isinstance(t, PythonTarget)], jobs)
     pinned = [target for target in targets if isinstance(target, ReleaseTarget)]
-    _before_installing(pinned)
-    return in_parallel(run, pinned) + own
+    _before_installing(pinned, jobs)
+    return in_parallel(run, pinned, jobs) + own
 
 
-def run_column(cases: Sequence[Case], target: Target) -> Column:
-    own = isinstance(target, PythonTarget)
-    try:
-        with Runner(target) as runner:
-            entries = [entry for case in cases for entry in runner.run(case).values()]
-    except Fault as fault:
-        expected = isinstance(fault, Unavailable)
-        missed = [
-            NotRun(case.name, variant, target.name, target.device, str(fault), expected)
-            for case in cases
-            for variant in case.variants
-        ]
-        return Column(target.name, target.device, missed, own)
-    say(f"torch {runner.torch} on {target.device}: done")
-    return Column(runner.torch, target.device, entries, own)
+def _run_column(cases: Sequence[Case], target: Target, pool: RunnerPool) -> Column:
+    cache = ResultCache.of(target) if pool.options.use_cache else None
+    found: dict[str, Sequence[Cell | NotRun]] = {c.name: cache.get(c) for c in cases if cache}
+    torch = target.name
+    if missing := [case for case in cases if not found.get(case.name)]:
+        try:
+            with pool.runner(target) as runner:
+                found |= {case.name: list(runner.run(case).values()) for case in missing}
+        except Fault as fault:
+            found |= {case.name: _not_run(case, target, fault) for case in missing}
+        else:
+            torch = runner.torch
+            # Asked again, because the release may have been installed or repaired since.
+            if pool.options.use_cache and (cache := ResultCache.of(target)):
+                for case in missing:
+                    cache.put(case, found[case.name])
+    entries = [entry for case in cases for entry in found[case.name]]
+    return Column(torch, target.device, entries, own=isinstance(target, PythonTarget))
+
+
+def _not_run(case: Case, target: Target, fault: Fault) -> list[NotRun]:
+    expected = isinstance(fault, Unavailable)
+    return [
+        NotRun(case.name, variant, target.name, target.device, str(fault), expected)
+        for variant in case.variants
+    ]
 
 
 def install_all(targets: Sequence[Target]) -> dict[Target, Fault]:
-    """Install what is missing. Returns the targets that could not be had."""
+    """Install what is missing or damaged. Returns the targets that could not be had."""
 
     def attempt(target: Target) -> Fault | None:
         try:
@@ -55,8 +68,8 @@ def install_all(targets: Sequence[Target]) -> dict[Target, Fault]:
     return {target: fault for target, fault in faults if fault}
 
 
-def _before_installing(targets: Sequence[Target]) -> None:
+def _before_installing(targets: Sequence[Target], jobs: int | None = None) -> None:
     download = Download.of(targets)
     if download.installs:
-        download.announce(at_once())
+        download.announce(at_once(jobs))
         load_installers()

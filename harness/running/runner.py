@@ -1,5 +1,6 @@
 """Runs cases on one target. nox, pytest and the command all come through here."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -11,47 +12,65 @@ from harness.environments.targets import PythonTarget, ReleaseTarget, Target
 from harness.errors import BadInput, Fault, Unavailable
 from harness.releases import identify, numbers, source_commit
 from harness.results.cells import SOURCE_BUILD, Build, Cell, NotRun, Verdict
+from harness.running.options import Options
 from harness.running.process import WorkerProcess
 from harness.running.verdicts import Outcome, accept_reference, is_own_death, judge
 from harness.worker.channel import Message
 
 RECORDED_SEED = 0
-VARIANT_SECONDS = 60.0
 
 
 class Runner:
-    """Keeps the target's torch loaded. Entering installs it if need be, and may raise Fault."""
+    """Keeps the target's torch loaded. Opening installs it if need be, and may raise Fault."""
 
-    def __init__(
-        self, target: Target, variant_seconds: float = VARIANT_SECONDS, may_fork: bool = True
-    ) -> None:
+    def __init__(self, target: Target, options: Options | None = None) -> None:
         self.target = target
-        self._may_fork = may_fork
-        self._variant_seconds = variant_seconds
+        self._options = options or Options()
         self._worker: WorkerProcess | None = None
 
-    def __enter__(self) -> Self:
+    def open(self) -> Self:
         self._environment = self.target.environment()
         try:
-            greeting = self._started().greeting
-            self.build = self._describe(greeting["build"])
+            self._worker = WorkerProcess(self._environment, self.target.device)
+            self._greeting = self._worker.greeting
+            self.build = self._describe(self._greeting["build"])
             if isinstance(self.target, ReleaseTarget):
                 self._environment.check_version(self.build.version, self.target.release)
         except Fault as fault:
-            self._stop()
+            self.close()
             if isinstance(self.target, PythonTarget):
                 raise BadInput(f"{fault}. Install torch there, or name another Python.") from None
-            advice = f"Start afresh with `inplace-atlas envs remove {self.target.name}`"
+            advice = f"If this repeats, run `inplace-atlas envs remove {self.target.name}`"
             raise Fault(f"{fault}. {advice}") from None
-        if greeting["unusable"]:
-            self._stop()
-            raise Unavailable(greeting["unusable"])
+        if self._greeting["unusable"]:
+            self.close()
+            raise Unavailable(self._greeting["unusable"])
         release = identify(self.build.version)
         self.torch = release.version if release else self.build.version
+        self.loaded_bytes = self._worker.loaded_bytes
         return self
 
+    def load(self) -> WorkerProcess:
+        """Start the worker again if it has ended."""
+        if not (self._worker and self._worker.alive):
+            self.close()
+            self._worker = self._new_worker()
+        return self._worker
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def __enter__(self) -> Self:
+        return self.open()
+
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.close()
+
+    def check_intact(self) -> None:
+        """Raise Fault if the install has changed since opening: its cells then mean nothing."""
+        self._environment.check_intact()
 
     def run(
         self, case: Case, seed: int = RECORDED_SEED, sizes: Mapping[str, int] | None = None
@@ -84,37 +103,42 @@ class Runner:
                 if variant not in replies:  # an earlier one took the process with it
                     replies |= self._ask(job, variants[position:])
                 if "exit" in replies[variant] and is_own_death(replies[variant]["exit"]):
-                    self._stop()
-                    replies |= self._ask(job, [variant], alone=True)
+                    replies[variant] = self._ask_alone(job, variant)
                 outcomes[variant] = judge(replies[variant], reference, device)
             except Fault as fault:
                 outcomes[variant] = fault
         return outcomes
 
-    def _ask(self, job: Message, functions: Sequence[str], alone: bool = False) -> Message:
+    def _ask(self, job: Message, functions: Sequence[str]) -> Message:
         """Replies by function, up to and including the first that ends the job's process."""
-        worker = self._started()
-        worker.send({**job, "functions": functions, "may_fork": self._may_fork and not alone})
-        replies = {}
-        for function in [*functions, None]:  # the process ends after the last function
-            reply = worker.receive(self._variant_seconds)
-            if function:
-                replies[function] = reply
-            if reply.keys() & {"exit", "timeout", "worker_error"}:
-                break
-        if "exit" not in reply or "gone" in reply:
-            self._stop()
+        worker, options = self.load(), self._options
+        worker.send({**job, "functions": functions, "may_fork": options.may_fork})
+        replies, reusable = {}, False
+        try:
+            for function in [*functions, None]:  # the process ends after the last function
+                reply = worker.receive(options.timeout, options.interrupt)
+                if function:
+                    replies[function] = reply
+                if reply.keys() & {"exit", "over_limit", "worker_error"}:
+                    break
+            reusable = "exit" in reply and "gone" not in reply
+        finally:
+            if not reusable:
+                self.close()
         return replies
 
-    def _started(self) -> WorkerProcess:
-        if self._worker is None:
-            self._worker = WorkerProcess(self._environment, self.target.device)
-        return self._worker
+    def _ask_alone(self, job: Message, function: str) -> Message:
+        """The reply from a process that has run nothing else, and is no fork."""
+        with contextlib.closing(self._new_worker()) as worker:
+            worker.send({**job, "functions": [function], "may_fork": False})
+            return worker.receive(self._options.timeout, self._options.interrupt)
 
-    def _stop(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+    def _new_worker(self) -> WorkerProcess:
+        worker = WorkerProcess(self._environment, self.target.device)
+        if worker.greeting != self._greeting:
+            worker.close()
+            raise Fault("its torch or its GPU changed during the run")
+        return worker
 
     def _describe(self, reported: Message) -> Build:
         commit, origin = source_commit(reported["version"]), self._environment.origin

@@ -9,6 +9,8 @@ from harness.errors import BadInput
 from harness.releases import Release
 from harness.results.cells import Cell
 from harness.running.matrix import run_matrix
+from harness.running.options import Options
+from harness.running.pool import RunnerPool
 
 
 def trimming_differences(cases: Sequence[Case], release: Release) -> list[str]:
@@ -16,7 +18,7 @@ def trimming_differences(cases: Sequence[Case], release: Release) -> list[str]:
     targets = [ReleaseTarget(release), ReleaseTarget(release, ordinary=True)]
     if registered(release) or not targets[0].install.trimmed:
         raise BadInput(f"torch {release.version} is not trimmed on this machine. Choose another.")
-    trimmed, ordinary = run_matrix(cases, targets)
+    trimmed, ordinary = run_matrix(cases, targets, RunnerPool(Options()))
     return [
         f"trimmed {one}\nordinary {other}"
         for one, other in zip(trimmed.entries, ordinary.entries, strict=True)

@@ -25,10 +25,14 @@ MACHINE_ERROR_TEXT = re.compile(
     r"out of memory|(can't|cannot) allocate memory|not enough memory|tried to allocate|bad_alloc"
     r"|no kernel image|_ALLOC_FAILED|_STATUS_NOT_INITIALIZED|no NVIDIA driver|No CUDA GPUs"
     r"|not compiled with CUDA|driver version is insufficient|CUDA-capable device"
-    r"|Cannot (re-)?initialize CUDA|torch\.cuda\.\w+ is not enabled",
+    r"|Cannot (re-)?initialize CUDA|torch\.cuda\.\w+ is not enabled"
+    r"|No space left|quota exceeded|File too large|failed writing file|unexpected pos \d"
+    r"|Too many open files|Resource temporarily unavailable|can't start new thread"
+    r"|allocation (still )?failed",
     re.IGNORECASE,
 )
-OWN_FAULT_SIGNALS = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP"}
+# Not SIGBUS or SIGILL: a full disk and a processor that lacks an instruction cause those.
+OWN_FAULT_SIGNALS = {"SIGSEGV", "SIGABRT", "SIGFPE", "SIGTRAP"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ def judge(reply: Message, reference: Gradients, device: str) -> Outcome:
     if "exit" in reply:
         if not is_own_death(reply["exit"]):
             raise Fault(describe_death(reply["exit"]))
+        if cause := MACHINE_ERROR_TEXT.search(reply.get("printed", "")):
+            raise Fault(f"{describe_death(reply['exit'])} after printing {cause[0]!r}")
         return Outcome(Verdict.CRASH, describe_death(reply["exit"]))
     _check_ran(reply)
     if error := reply.get("raised"):
@@ -97,8 +103,8 @@ def describe_error(error: Message) -> str:
 
 
 def _check_ran(reply: Message) -> None:
-    if "timeout" in reply:
-        raise Fault(f"no answer in {reply['timeout']:g} s")
+    if "over_limit" in reply:
+        raise Fault(reply["over_limit"])
     if "worker_error" in reply:
         raise Fault(f"the worker failed: {reply['worker_error'].strip().splitlines()[-1]}")
     if "problem" in reply:

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 
-from harness.results.cells import Column
+from harness.results.cells import CachedCell, Column
 from harness.results.record import Comparison
 
 
@@ -12,8 +11,13 @@ def to_json(columns: Sequence[Column], changes: Sequence[Comparison] = ()) -> st
     """Cells that did not run are listed apart, so that none can be taken for a verdict."""
     return json.dumps(
         {
-            "cells": [asdict(cell) for column in columns for cell in column.cells],
-            "not_run": [asdict(entry) for column in columns for entry in column.not_run],
-            "changes": [asdict(change) for change in changes],
-        }
+            "cells": [
+                {**vars(cell), "cached": isinstance(cell, CachedCell)}
+                for column in columns
+                for cell in column.cells
+            ],
+            "not_run": [entry for column in columns for entry in column.not_run],
+            "changes": changes,
+        },
+        default=vars,
     )

@@ -11,12 +11,12 @@ NOT_RUN = "not run"
 # Symbol, words and colour. The symbol carries the meaning where there is no colour.
 LOOKS = {
     Verdict.OK: ("✓", "right", "green"),
-    Verdict.WRONG_GRADIENT: ("≠", "WRONG GRADIENT", "bold white on red"),
+    Verdict.WRONG_GRADIENT: ("≠", "WRONG GRADIENT", "red"),
     Verdict.INPLACE_ERROR: ("✗", "in-place error", "yellow"),
     Verdict.OTHER_ERROR: ("!", "other error", "magenta"),
     Verdict.CRASH: ("†", "crash", "red"),
-    Verdict.UNSUPPORTED: ("-", "unsupported", "dim"),
-    NOT_RUN: ("?", NOT_RUN, "dim"),
+    Verdict.UNSUPPORTED: ("-", "unsupported", "bright_black"),
+    NOT_RUN: ("?", NOT_RUN, "bright_black"),
 }
 NEXT_RELEASE = dict(pairwise(VERSIONS))
 
@@ -29,8 +29,15 @@ def state(entry: Entry) -> str:
 
 @dataclass
 class Span:
-    first: Entry
-    last: Entry
+    entries: list[Entry]
+
+    @property
+    def first(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def last(self) -> Entry:
+        return self.entries[-1]
 
     def __str__(self) -> str:
         first, last = self.first.torch, self.last.torch
@@ -56,9 +63,9 @@ def spans(row: Iterable[Entry], key: Callable[[Entry], Hashable] = state) -> lis
     for entry in row:
         last = merged[-1].last if merged else None
         if last and NEXT_RELEASE.get(last.torch) == entry.torch and key(last) == key(entry):
-            merged[-1].last = entry
+            merged[-1].entries.append(entry)
         else:
-            merged.append(Span(entry, entry))
+            merged.append(Span([entry]))
     return merged
 
 

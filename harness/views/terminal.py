@@ -1,54 +1,62 @@
-"""Coloured tables for the terminal. Everything goes in as Text, so nothing is read as markup."""
+"""Coloured tables for the terminal. A table library would take longer than all else in `show`."""
 
-import functools
+import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import click
 
 from harness.cases import Case
-from harness.results.cells import Cell, Column, Verdict
+from harness.results.cells import CachedCell, Cell, Column, Verdict
 from harness.views.spans import LOOKS, Entry, Span, boundaries, measured_devices, rows, spans, state
 
-MAX_GRID_COLUMNS = 3  # what fits 80 characters
-PIPED_WIDTH = 200
+MAX_GRID_COLUMNS = 3  # a fourth would wrap in most terminals
+CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-@functools.cache
-def _console() -> Console:
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = PIPED_WIDTH
-    return console
+class Text(NamedTuple):
+    words: str
+    colour: str | None = None
+    bold: bool = False
+    reverse: bool = False
+
+    def padded(self, width: int = 0) -> str:
+        words = CONTROL_CHARACTER.sub("?", self.words)
+        if self.colour or self.bold:
+            words = click.style(words, self.colour, bold=self.bold, reverse=self.reverse)
+        return words + " " * (width - len(self.words))
 
 
-def _text(words: str, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", words), style)
+def _echo(text: str) -> None:
+    click.echo(text, color=False if os.environ.get("NO_COLOR") else None)
 
 
-def _label(entry: Entry) -> Text:
-    symbol, words, style = LOOKS[state(entry)]
-    return _text(words if _console().options.ascii_only else f"{symbol} {words}", style)
+def _has_symbols() -> bool:
+    return sys.stdout.encoding.lower().startswith("utf")
 
 
-def print_table(
-    headings: Sequence[str], lines: Iterable[Sequence[str | Text]], title: str = ""
-) -> None:
-    table = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
-    for heading in headings:
-        table.add_column(_text(heading), overflow="fold")
-    for line in lines:
-        table.add_row(*(_text(item) if isinstance(item, str) else item for item in line))
-    if title:
-        print_line(title, "bold")
-    _console().print(table, "")
+def _label(*entries: Entry) -> Text:
+    """For entries of one state."""
+    shown = state(entries[0])
+    symbol, words, colour = LOOKS[shown]
+    mark = " *" if any(isinstance(entry, CachedCell) for entry in entries) else ""
+    words = f"{symbol} {words}" if _has_symbols() else words
+    loud = shown == Verdict.WRONG_GRADIENT
+    return Text(words + mark, colour, bold=loud, reverse=loud)
 
 
-def print_line(words: str, style: str = "") -> None:
-    _console().print(_text(words, style), soft_wrap=True)
+def print_table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]]) -> None:
+    table = [[Text(heading, bold=True) for heading in headings]]
+    table += [[Text(item) if isinstance(item, str) else item for item in line] for line in lines]
+    widths = [max(len(item.words) for item in column) for column in zip(*table, strict=True)]
+    padded = ("  ".join(map(Text.padded, line, widths)).rstrip() for line in table)
+    _echo("\n".join(padded) + "\n")
+
+
+def print_line(words: str, colour: str | None = None, bold: bool = False) -> None:
+    _echo(Text(words, colour, bold).padded())
 
 
 def print_columns(columns: Sequence[Column]) -> None:
@@ -61,7 +69,7 @@ def print_columns(columns: Sequence[Column]) -> None:
             lines.append([*start, *map(_label, row)])
             continue
         for span in spans(row):
-            lines.append([*start, _label(span.first), str(span)])
+            lines.append([*start, _label(*span.entries), str(span)])
             start = ["", ""]
     headings = [column.torch for column in columns] if grid else ["verdict", "torch"]
     print_table([f"case ({columns[0].device})", "variant", *headings], lines)
@@ -98,14 +106,14 @@ def print_record(by_device: dict[str, list[Column]], in_full: Sequence[Case]) ->
 
 def _print_case(case: Case, tables: Iterable[dict[tuple[str, str], list[Entry]]]) -> None:
     """One case in full: its reports, and each range's message."""
-    print_line(f"{case.name}: {case.title}", "bold")
+    print_line(f"{case.name}: {case.title}", bold=True)
     print_line("\n".join([f"mechanism: {case.mechanism}", *case.reports, ""]))
     for table in tables:
         for variant in case.variants:
             row = table[case.name, variant]
             print_line(", error ".join([f"{variant} ({row[0].device})", *boundaries(row)]))
             for span in spans(row, key=_wording):
-                _console().print(" ", _label(span.first), _detail(span), soft_wrap=True)
+                _echo(f"  {_label(span.first).padded()} {_detail(span).padded()}")
         print_line("")
 
 
@@ -121,4 +129,4 @@ def _detail(span: Span) -> Text:
     message = last.message if isinstance(last, Cell) else last.reason
     if state(last) == Verdict.WRONG_GRADIENT and last is not span.first:
         message = f"on {last.torch}, {message}"
-    return _text(f"{span}: {message}" if message else str(span))
+    return Text(f"{span}: {message}" if message else str(span))

@@ -1,7 +1,6 @@
 """Describes the imported torch, and readies it to give repeatable gradients on a device."""
 
 import contextlib
-import gc
 import platform
 
 import torch
@@ -30,8 +29,6 @@ def prepare(device: str) -> str:
     # On 2.x the first optimizer imports much more of torch: pay once, before any fork.
     # No backward here: on 1.7 it would break backward in every child.
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).zero_grad()
-    if hasattr(gc, "freeze"):
-        gc.freeze()  # or each child's collector copies every page that it scans
     return ""
 
 

@@ -1,26 +1,42 @@
-"""Runs one function of a case and reports what it returned or raised. The host judges it."""
+"""Runs the functions of a case and reports what each returned or raised. The host judges."""
 
 import inspect
 import random
 import sys
 import types
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 
 from .channel import Message
 
 MAX_ELEMENTS = 1_000_000
+MAX_ERROR_TEXT = 100_000
 
 
-def run(job: Message, function: str, device: str) -> Message:
+def run_functions(job: Message, device: str) -> Iterator[Message]:
+    """A reply for each of the job's functions."""
+    try:
+        code = compile(job["source"], job["path"], "exec")
+    except Exception as error:  # syntax that is too new for this Python
+        reply = {"problem": "it does not compile", "raised": _describe_error(error)}
+        yield from [reply] * len(job["functions"])
+        return
+    for function in job["functions"]:
+        yield _run(job, code, function, device)
+
+
+def _run(job: Message, code: types.CodeType, function: str, device: str) -> Message:
     torch.set_default_dtype(torch.float64)
     torch.set_grad_enabled(True)
+    if hasattr(torch, "set_anomaly_enabled"):
+        torch.set_anomaly_enabled(False)
     # A new module each time, so that nothing cached by one variant reaches the next.
     module = sys.modules["case"] = types.ModuleType("case")
     module.__file__ = job["path"]
+    _seed(job["seed"] ^ 1)  # for what the file draws as it loads
     try:
-        exec(compile(job["source"], job["path"], "exec"), vars(module))
+        exec(code, vars(module))
         call = getattr(module, function)
         inspect.signature(call).bind(device, job["sizes"])
     except BaseException as error:
@@ -46,7 +62,8 @@ def _seed(seed: int) -> None:
 
 
 def _describe_error(error: BaseException) -> Message:
-    return {"types": [kind.__name__ for kind in type(error).__mro__], "text": str(error)}
+    kinds = [kind.__name__ for kind in type(error).__mro__]
+    return {"types": kinds, "text": str(error)[:MAX_ERROR_TEXT]}
 
 
 def _describe_gradients(returned: Any) -> Message:

@@ -1,0 +1,1 @@
+"""What the harness takes from this machine, and gives back: cores, memory and processes."""

@@ -1,0 +1,30 @@
+"""`python janitor.py MARK SCRATCH`: clears up after the host, however the host ends.
+
+The host holds our standard input open. When that closes, even by `kill -9`, we kill every process
+that has the variable MARK, and delete the folder SCRATCH.
+"""
+
+import contextlib
+import shutil
+import signal
+import sys
+
+import psutil
+
+
+def marked(mark: str) -> list[psutil.Process]:
+    return [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
+
+
+def clear_up(mark: str, scratch: str) -> None:
+    while processes := marked(mark):  # again, in case one forked before it died
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.stdin.buffer.read()
+    clear_up(*sys.argv[1:])

@@ -1,0 +1,92 @@
+"""Starts child processes so that none outlives the host, and none leaves a temporary file."""
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import psutil
+
+JANITOR = Path(__file__).with_name("janitor.py")
+# The janitor knows our descendants by this variable, even those that left their process group.
+MARK = f"INPLACE_ATLAS_{os.urandom(8).hex().upper()}"
+
+_starting = threading.Lock()
+
+
+def scratch_folder() -> Path:
+    """A new folder that lasts no longer than the host."""
+    with _starting:
+        return Path(tempfile.mkdtemp(dir=_watched_folder()))
+
+
+def start(
+    arguments: Sequence[str | Path], variables: Mapping[str, str], cwd: Path | None = None
+) -> subprocess.Popen[bytes]:
+    with _starting:
+        return subprocess.Popen(
+            arguments,
+            env={**variables, "TMPDIR": _watched_folder(), MARK: "1"},
+            cwd=cwd,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            start_new_session=True,
+        )
+
+
+def run(
+    arguments: Sequence[str | Path],
+    variables: Mapping[str, str],
+    cwd: Path,
+    stdin: str = "",
+    seconds: float | None = None,
+) -> subprocess.CompletedProcess[str]:
+    with start(arguments, variables, cwd) as process:
+        try:
+            output = process.communicate(stdin.encode(), seconds)
+        finally:
+            kill(process)
+    stdout, stderr = (stream.decode(errors="replace") for stream in output)
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """The process and its descendants. Empty once waited for: its id may then be another's."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if process.returncode is None:
+            parent = psutil.Process(process.pid)
+            return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """Kill the process, its descendants, and whatever else is in their process groups."""
+    for member in family(process):
+        with contextlib.suppress(OSError, psutil.Error):
+            if sys.platform != "win32" and os.getpgid(member.pid) == member.pid:
+                os.killpg(member.pid, signal.SIGKILL)
+            member.kill()
+
+
+@functools.cache
+def _watched_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="inplace-atlas-")
+    janitor = subprocess.Popen(
+        [sys.executable, JANITOR, MARK, folder], stdin=PIPE, stdout=DEVNULL, start_new_session=True
+    )
+    atexit.register(_dismiss, janitor)
+    return folder
+
+
+def _dismiss(janitor: subprocess.Popen[bytes]) -> None:
+    _starting.acquire()  # for good: after Ctrl-C, other threads may still try to start more
+    janitor.communicate()
