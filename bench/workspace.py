@@ -1,0 +1,75 @@
+"""A copy of the project with a chosen number of cases, and the baseline beside it."""
+
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.atlas import PACKAGE, Atlas
+from harness.environments.interpreters import interpreter_path
+from harness.environments.targets import ReleaseTarget
+from harness.environments.uv import run_uv
+from harness.errors import Fault
+from harness.releases import Release
+from harness.results.files import read_cells, write_cells
+
+PROJECT = Atlas(PACKAGE.parent)
+COMMAND = str(Path(sys.executable).with_name("inplace-atlas"))
+NOX = (sys.executable, "-m", "nox")
+BASELINE = (*NOX, "-f", "baseline/plain_nox.py")
+# Both sides get their bytecode, and one thread for each process.
+VARIABLES = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "NOX"))} | {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+class Workspace(Atlas):
+    def seconds(self, *arguments: str, status: int = 0, **variables: str) -> float:
+        """Wall time of a command. One that goes wrong ends the benchmark."""
+        start = time.perf_counter()
+        done = subprocess.run(
+            arguments, cwd=self.root, env=VARIABLES | variables, capture_output=True, check=False
+        )
+        seconds = time.perf_counter() - start
+        if done.returncode != status:
+            printed = (done.stdout + done.stderr).decode(errors="replace")[-3000:]
+            raise Fault(f"{' '.join(arguments)} ended with status {done.returncode}:\n{printed}")
+        return seconds
+
+
+def make_workspace(root: Path, cases: int, releases: Sequence[Release]) -> Workspace:
+    """Beyond the atlas's own cases come copies of them, under other names."""
+    workspace = Workspace(root)
+    for folder in ("harness", "tests", "bench/baseline"):
+        shutil.copytree(PROJECT.root / folder, root / Path(folder).name)
+    for name in ("LICENSE", "README.md", "noxfile.py", "pyproject.toml"):
+        shutil.copy(PROJECT.root / name, root)
+    workspace.cases.mkdir()
+    for number, path in zip(range(cases), itertools.cycle(PROJECT.case_files)):
+        name = f"{path.stem}_{number}"
+        shutil.copy(path, workspace.cases / f"{name}.py")
+        cells = [dataclasses.replace(cell, case=name) for cell in read_cells(PROJECT, path.stem)]
+        write_cells(workspace, {name: cells})
+    described = {release.version: _describe(release, root.parent) for release in releases}
+    (root / "baseline/releases.json").write_text(json.dumps(described))
+    (root / "baseline/pytest.ini").touch()
+    for version in {release.python: release.version for release in releases}.values():
+        workspace.seconds(*BASELINE, "-s", f"installed({version})")  # writes its bytecode
+    return workspace
+
+
+def _describe(release: Release, shared: Path) -> dict[str, str]:
+    python = ReleaseTarget(release).environment().python
+    pytest = shared / f"pytest-{release.python}"  # apart, so that the installs stay as they are
+    if not pytest.exists():
+        run_uv("pip", "install", "--python", python, "--target", pytest, "pytest", folder=shared)
+    interpreter = interpreter_path(release.python)
+    return {"python": str(python), "pytest": str(pytest), "interpreter": str(interpreter)}
