@@ -21,7 +21,10 @@ PARTS = ("run", "fronts", "start", "cached", "watch", "install")
 @click.option(
     "--cases", "counts", multiple=True, type=click.IntRange(1), default=[5, 50], show_default=True
 )
-def main(parts: tuple[str, ...], ranges: tuple[str, ...], counts: tuple[int, ...]) -> None:
+@click.option("--rounds", type=click.IntRange(1), default=1, show_default=True)
+def main(
+    parts: tuple[str, ...], ranges: tuple[str, ...], counts: tuple[int, ...], rounds: int
+) -> None:
     """Time the parts named, or all. `install` downloads 7 GB, and needs 12 GB of temporary disk."""
     chosen = [part for part in PARTS if part in (parts or PARTS)]
     try:
@@ -31,7 +34,7 @@ def main(parts: tuple[str, ...], ranges: tuple[str, ...], counts: tuple[int, ...
         click.echo("| Cases | Work | Ours | Against | Theirs | Ours is |\n" + "| --- " * 6 + "|")
         for position, count in enumerate(dict.fromkeys(counts)):
             say(f"Preparing {count} cases on {len(releases)} releases")
-            bench = Bench(make_workspace(folder / str(count), count, releases), releases)
+            bench = Bench(make_workspace(folder / str(count), count, releases), releases, rounds)
             bench.warm_up()
             for part in chosen:
                 if part != "install" or position == 0:

@@ -5,9 +5,9 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from bench.workspace import BASELINE, COMMAND, NOX, VARIABLES, Workspace, make_workspace
@@ -34,21 +34,24 @@ class Row:
 class Bench:
     workspace: Workspace
     releases: Sequence[Release]
+    rounds: int
 
     @cached_property
     def baseline(self) -> float:
-        return self.workspace.seconds(*BASELINE, "-s", "installed")
-
-    @cached_property
-    def uncached(self) -> float:
-        return self.workspace.seconds(*self._run, "--no-cache")
+        return self._in_turn(baseline=self._baseline)["baseline"]
 
     def run(self) -> Iterator[Row]:
-        work = "`run --no-cache`"
-        yield Row(work, self.uncached, "baseline", self.baseline)
-        parallel = self.workspace.seconds(*BASELINE, "-s", "installed", f"-j{cores()}")
-        yield Row(work, self.uncached, "baseline with `nox -j`", parallel)
-        yield Row(work, self.uncached, "floor: only `import torch`", self._floor())
+        times = self._in_turn(
+            ours=self._uncached,
+            baseline=self._baseline,
+            parallel=partial(self._baseline, f"-j{cores()}"),
+            floor=self._floor,
+        )
+        self.baseline = times["baseline"]
+        work, ours = "`run --no-cache`", times["ours"]
+        yield Row(work, ours, "baseline", self.baseline)
+        yield Row(work, ours, "baseline with `nox -j`", times["parallel"])
+        yield Row(work, ours, "floor: only `import torch`", times["floor"])
 
     def cached(self) -> Iterator[Row]:
         self.workspace.seconds(*self._run)
@@ -75,20 +78,27 @@ class Bench:
         yield Row(work, max(saves), "baseline", self.baseline)
 
     def fronts(self) -> Iterator[Row]:
-        seconds, other = self.workspace.seconds, "`run --no-cache` plus that front's start-up"
+        seconds = self.workspace.seconds
         sessions = [f"matrix(device='cpu', torch='{r.version}')" for r in self.releases]
-        start_up = self._quick(*NOX, "--list", "-s", *sessions)
-        yield Row(
-            "`nox -s matrix`", seconds(*NOX, "-s", *sessions), other, self.uncached + start_up
-        )
         tests = "tests/test_regression.py"
         pytest = (sys.executable, "-m", "pytest", "-nauto", tests, *self._torches, "-k")
-        start_up = min(seconds(*pytest, "no_such_test", status=NO_TESTS) for _ in range(2))
-        ours = seconds(*pytest, "test_verdict_is_as_recorded")
-        yield Row("`pytest -n auto`, verdicts only", ours, other, self.uncached + start_up)
+        times = self._in_turn(
+            run=self._uncached,
+            nox=partial(seconds, *NOX, "-s", *sessions),
+            nox_start=partial(seconds, *NOX, "--list", "-s", *sessions),
+            pytest=partial(seconds, *pytest, "test_verdict_is_as_recorded"),
+            pytest_start=partial(seconds, *pytest, "no_such_test", status=NO_TESTS),
+        )
+        for front, work in {"nox": "`nox -s matrix`", "pytest": "`pytest -n auto`"}.items():
+            other = f"`run --no-cache` plus {front}'s start-up"
+            yield Row(work, times[front], other, times["run"] + times[f"{front}_start"])
 
     def start(self) -> Iterator[Row]:
         bare = self._quick(sys.executable, "-c", "pass")
+        with self.workspace.case_files[0].open("a") as file:
+            file.write("# edited\n")
+        first = self.workspace.seconds(COMMAND, "show")
+        yield Row("`show`, first after a change", first, "bare Python start", bare)
         for argument in ("show", "--help"):
             yield Row(f"`{argument}`", self._quick(COMMAND, argument), "bare Python start", bare)
 
@@ -114,6 +124,17 @@ class Bench:
     @property
     def _run(self) -> list[str]:
         return [COMMAND, "run", *self._torches]
+
+    def _in_turn(self, **measures: Callable[[], float]) -> dict[str, float]:
+        """Medians. Taking turns keeps a slow spell of the machine from falling on one side."""
+        rounds = [{name: take() for name, take in measures.items()} for _ in range(self.rounds)]
+        return {name: statistics.median(times[name] for times in rounds) for name in measures}
+
+    def _baseline(self, *options: str) -> float:
+        return self.workspace.seconds(*BASELINE, "-s", "installed", *options)
+
+    def _uncached(self) -> float:
+        return self.workspace.seconds(*self._run, "--no-cache")
 
     def _quick(self, *arguments: str) -> float:
         return statistics.median(self.workspace.seconds(*arguments) for _ in range(QUICK_RUNS))

@@ -10,6 +10,7 @@ import click
 from harness.atlas import find_atlas
 from harness.errors import BadInput
 from harness.running.options import Options
+from harness.views import screen
 
 device_option = click.option(
     "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True
@@ -157,10 +158,16 @@ def merge(shards: tuple[Path, ...]) -> None:
 @json_option
 def show(wanted: tuple[str, ...], as_json: bool) -> None:
     """Print the recorded results. Name a case to see its messages too."""
+    atlas = find_atlas()
+    if not (wanted or as_json):
+        from harness.views.overview import overview
+
+        screen.echo(overview(atlas))
+        return
+
     from harness.cases import select_cases
     from harness.results.record import Record
 
-    atlas = find_atlas()
     record = Record(atlas, select_cases(atlas, wanted))
     by_device = record.columns_by_device()
     if as_json:
@@ -168,9 +175,9 @@ def show(wanted: tuple[str, ...], as_json: bool) -> None:
 
         click.echo(to_json([column for columns in by_device.values() for column in columns]))
     else:
-        from harness.views.terminal import print_record
+        from harness.views.terminal import record_text
 
-        print_record(by_device, record.cases if wanted else [])
+        screen.echo(record_text(by_device, record.cases))
 
 
 @main.command()
@@ -195,11 +202,10 @@ def list_envs() -> None:
     from harness.environments.cache import cache_folder
     from harness.environments.inventory import describe
     from harness.releases import RELEASES
-    from harness.views.terminal import print_line, print_table
 
     lines = [(release.version, release.python, describe(release)) for release in RELEASES]
-    print_line(f"Cache: {cache_folder()}", bold=True)
-    print_table(["torch", "Python", "state"], lines)
+    screen.print_line(f"Cache: {cache_folder()}", bold=True)
+    screen.echo(screen.table(["torch", "Python", "state"], lines))
 
 
 @envs.command()

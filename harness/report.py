@@ -11,6 +11,7 @@ from harness.results.cells import CachedCell, Column
 from harness.results.record import Comparison, Record
 from harness.views import terminal
 from harness.views.as_json import to_json
+from harness.views.screen import echo, print_line
 
 
 class Status(IntEnum):
@@ -72,11 +73,11 @@ class Report:
         for device in DEVICES:
             columns = [column for column in self.columns if column.device == device]
             if any(column.cells for column in columns):
-                terminal.print_columns(columns)
+                echo(terminal.columns_text(columns))
             terminal.print_not_run(columns)
         self.show_changes()
 
     def show_changes(self) -> None:
         for change in self.changes:
-            terminal.print_line(f"changed: {change}", "red", bold=True)
-        terminal.print_line(self.summary, "red" if self.status else "green", bold=True)
+            print_line(f"changed: {change}", "red", bold=True)
+        print_line(self.summary, "red" if self.status else "green", bold=True)

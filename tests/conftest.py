@@ -5,6 +5,9 @@ import functools
 import shutil
 
 import pytest
+from rigs.disk import mounted
+from rigs.site import Site, make_slim_wheel, served
+from rigs.traces import Traces
 from support import ATLAS, CASES, ROOT
 
 from harness.atlas import Atlas
@@ -68,6 +71,28 @@ def clone(tmp_path):
     for name in ("LICENSE", "README.md", "noxfile.py", "pyproject.toml"):
         shutil.copy(ROOT / name, root)
     return Atlas(root)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    return Traces(tmp_path / "tmp")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with mounted(tmp_path / "disk") as disk:
+        yield disk
+
+
+@pytest.fixture(scope="session")
+def slim_wheel(old_python, tmp_path_factory):
+    return make_slim_wheel(old_python, tmp_path_factory.mktemp("slim"))
+
+
+@pytest.fixture
+def site(slim_wheel, clone, traces, tmp_path):
+    with served(slim_wheel) as index:
+        yield Site(clone, tmp_path / "caché dir", index, traces)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,12 @@ from harness.atlas import Atlas
 from harness.cases import select_cases
 from harness.environments.platforms import RECORDED_PLATFORM, this_platform
 from harness.errors import BadInput
+from harness.results.files import read_cells, write_cells
+from harness.results.recording import renew_tables
 
 ROOT = Path(__file__).resolve().parent.parent
 ATLAS = Atlas(ROOT)
+COMMAND = (sys.executable, "-m", "harness")
 try:
     CASES = select_cases(ATLAS)
 except BadInput:  # target_options reports it
@@ -29,7 +33,7 @@ TINY_CASE = '''\
 """The gradient of a sum of squares."""
 import os, signal, sys, time
 import torch
-
+{top}
 CASE = {{
     "title": "tiny",
     "mechanism": "saved-output-overwritten",
@@ -55,24 +59,51 @@ def reference(device, sizes):
 '''
 
 
-def write_case(folder, broken="return good", reference="return good", metadata=""):
+def write_case(
+    folder, broken="return good", reference="return good", metadata="", top="", name="tiny"
+):
     """A case whose `broken` and `reference` end in the given code, with `good` at hand."""
-    path = folder / "tiny.py"
+    path = folder / f"{name}.py"
     bodies = {"broken": broken, "reference": reference}
     indented = {key: textwrap.indent(body, "    ") for key, body in bodies.items()}
-    path.write_text(TINY_CASE.format(metadata=metadata, **indented), encoding="utf-8")
+    path.write_text(TINY_CASE.format(metadata=metadata, top=top, **indented), encoding="utf-8")
     return path
 
 
-def run(*arguments, cwd=ROOT, env=None):
+def start(*arguments, cwd=ROOT, env=None, **options):
     variables = {**os.environ, "PYTHONIOENCODING": "utf-8", **(env or {})}
     # A nested nox or pytest is a new one, and not part of the one that runs these tests.
     for name in list(variables):
         if name.startswith("PYTEST_") or name == "FORCE_COLOR":
             del variables[name]
-    return subprocess.run(
-        list(map(str, arguments)), cwd=cwd, env=variables, capture_output=True, encoding="utf-8"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.Popen(
+        list(map(str, arguments)), cwd=cwd, env=variables, encoding="utf-8", **options
     )
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def eventually(condition):
+    """Waits for a true value, and returns it. The limit only keeps a failure from hanging."""
+    for _ in range(6000):
+        if value := condition():
+            return value
+        time.sleep(0.02)
+    return condition()
+
+
+def line_with(words, lines):
+    found = next((line for line in lines if words in line), None)
+    assert found, f"It ended without printing {words!r}"
+    return found
 
 
 def module(name, *arguments, **options):
@@ -80,13 +111,22 @@ def module(name, *arguments, **options):
 
 
 def command(*arguments, **options):
-    return module("harness", *arguments, **options)
+    return run(*COMMAND, *arguments, **options)
 
 
 def verdicts(done):
     """From --json output: {(case, variant, torch): verdict}."""
     cells = json.loads(done.stdout)["cells"]
     return {(cell["case"], cell["variant"], cell["torch"]): cell["verdict"] for cell in cells}
+
+
+def forget_cells(atlas, *releases):
+    """Take the CPU cells of these releases out of a clone's record and tables."""
+    lost = {(release, "cpu") for release in releases}
+    for case in CASES:
+        cells = read_cells(atlas, case.name)
+        write_cells(atlas, {case.name: [c for c in cells if (c.torch, c.device) not in lost]})
+    renew_tables(atlas)
 
 
 def under_torch(environment, script, *arguments):
@@ -110,4 +150,8 @@ def edit(path, old, new):
 
 def snapshot(folder):
     files = (p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-    return {path: path.read_bytes() for path in files if path.name != ".results.lock"}
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in files
+        if path.name != ".results.lock"
+    }

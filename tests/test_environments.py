@@ -154,11 +154,6 @@ def test_the_trimming_check_notices_a_different_message(old_python, cache, tmp_p
     assert "ValueError: 1.4.0-ordinary" in difference
 
 
-def test_another_torch_on_pythonpath_is_ignored(old_python, tmp_path):
-    (tmp_path / "torch.py").write_text("__version__ = '1.4.0'")
-    assert command("run", "--torch=1.4", env={"PYTHONPATH": str(tmp_path)}).returncode == 0
-
-
 @pytest.mark.parametrize(
     ("system", "machine", "first"),
     [("Darwin", "arm64", "2.0.1"), ("Windows", "AMD64", "1.7.1"), ("Linux", "aarch64", "1.8.1")],

@@ -5,10 +5,10 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT, command, module, records, run, snapshot, verdicts
+from support import ROOT, command, edit, forget_cells, module, records, run, snapshot, verdicts
 
 from harness.releases import DEVICES, VERSIONS
-from harness.results.files import read_cells, write_cells
+from harness.results.files import read_cells
 
 nox_project = pytest.importorskip("nox.project", reason="an offline machine need not have nox")
 
@@ -32,7 +32,7 @@ def test_installed_from_a_wheel_it_works_in_any_folder(old_python, clone, tmp_pa
 
 @records
 def test_recording_with_python_needs_no_installer(old_python, clone):
-    absent = ["uv", "rattler", "nox", "platformdirs", "elftools", "torch"]
+    absent = ["uv", "rattler", "nox", "platformdirs", "elftools", "watchfiles", "torch"]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import harness.__main__"
     done = run(
         sys.executable, "-c", script, "run", "--python", old_python, "--record", cwd=clone.root
@@ -69,16 +69,35 @@ def test_nox_fails_when_every_session_is_skipped(clone, empty_cache, jobs):
     sessions = map(session, ["0.4.0", "0.4.1"])
     done = module("nox", "-j", jobs, "-s", *sessions, cwd=clone.root, env=empty_cache)
     assert done.returncode == 2
-    assert "Nothing ran" in done.stderr
+    assert "Nothing ran" in done.stdout
 
 
 @records
 def test_parallel_matrix_sessions_all_reach_the_record(landmark, clone):
     releases = [landmark(version).name for version in ("1.4.0", "1.7.1")]
     before = snapshot(clone.results)
-    cells = read_cells(clone, "spg_graphconv")
-    kept = [cell for cell in cells if cell.torch not in releases or cell.device != "cpu"]
-    write_cells(clone, {"spg_graphconv": kept})
+    forget_cells(clone, *releases)
     done = module("nox", "-j", 2, "-s", *map(session, releases), cwd=clone.root)
     assert done.returncode == 0, done.stdout + done.stderr
     assert snapshot(clone.results) == before
+
+
+def test_only_the_session_whose_verdict_changed_fails(landmark, clone):
+    releases = [landmark(version).name for version in ("1.4.0", "1.7.1")]
+    cell = '"variant": "broken", "torch": "1.7.1", "device": "cpu", "verdict": '
+    edit(clone.results / "spg_graphconv.json", cell + '"ok"', cell + '"crash"')
+    done = module("nox", "-s", *map(session, releases), "--", "spg_graphconv", cwd=clone.root)
+    assert done.returncode == 1
+    assert f"{session('1.4.0')}: success" in done.stderr
+    assert f"{session('1.7.1')}: aborted" in done.stderr
+
+
+def test_the_benchmark_runs_both_sides(old_python):
+    done = module("bench", "run", "watch", "--torch=1.4", "--cases=2")
+    assert done.returncode == 0, done.stderr
+    assert [line.split(" | ")[3] for line in done.stdout.splitlines()[2:]] == [
+        "baseline",
+        "baseline with `nox -j`",
+        "floor: only `import torch`",
+        "baseline",
+    ]

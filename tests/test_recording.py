@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 import pytest
-from support import ATLAS, CASES, command, edit, records, snapshot, write_case
+from support import ATLAS, CASES, command, edit, forget_cells, records, snapshot, write_case
 
 from harness.cases import select_cases
 from harness.errors import BadInput
@@ -39,11 +39,10 @@ def test_the_committed_tables_are_up_to_date(record):
 @records
 def test_recording_again_restores_lost_cells_byte_for_byte(old_python, clone):
     before = snapshot(clone.root)
-    for case in CASES:
-        cells = read_cells(clone, case.name)
-        kept = [cell for cell in cells if (cell.torch, cell.device) != ("1.4.0", "cpu")]
-        write_cells(clone, {case.name: kept})
+    forget_cells(clone, "1.4.0")
+    (clone.results / "TABLE.md").unlink()
     assert command("table", cwd=clone.root).returncode == 0
+    assert (clone.results / "TABLE.md").exists()
     assert "between 1.3.1 and 1.5.1" in (clone.root / "README.md").read_text(encoding="utf-8")
 
     assert command("run", "--torch=1.4", "--record", cwd=clone.root).returncode == 0

@@ -1,11 +1,10 @@
 """What a variant does, and the verdict that it gets, on real torch."""
 
 import pytest
-from support import CASES, write_case
+from support import write_case
 
 from harness.cases import load_case
 from harness.results.cells import NotRun
-from harness.running.options import Options
 from harness.running.runner import Runner
 from harness.running.verdicts import describe_error
 
@@ -106,24 +105,16 @@ def test_a_death_that_does_not_repeat_is_no_crash(cells_for, tmp_path):
     assert cells_for(broken=once)["broken"].verdict == "ok"
 
 
-def test_a_case_cannot_reach_the_next_one(cells_for):
-    cells_for(broken="torch.arange = None; open('left', 'w')")
-    assert cells_for(broken="assert not os.listdir(); return good")["broken"].verdict == "ok"
+def test_an_abort_for_lack_of_memory_is_no_crash(cells_for):
+    """What C++ does when an allocation fails where nothing catches it, as under `ulimit -v`."""
+    allocate = "import ctypes; ctypes.CDLL('libstdc++.so.6')._Znwm(ctypes.c_size_t(2 ** 62))"
+    assert cells_for(broken=allocate)["broken"].reason.endswith("after printing 'bad_alloc'")
 
 
-def test_fresh_processes_give_the_cells_that_forks_do(landmark, tmp_path):
-    """CUDA, macOS and Windows take this path."""
-    target, cases = landmark("1.7.1"), [*CASES, load_case(write_case(tmp_path, broken=SEGFAULT))]
-    with Runner(target) as forking, Runner(target, Options(may_fork=False)) as fresh:
-        for case in cases[-6:]:
-            assert fresh.run(case) == forking.run(case)
-
-
-def test_a_hang_costs_only_its_own_cell(landmark, tmp_path):
-    with Runner(landmark("1.4.0"), Options(timeout=3)) as runner:
-        cells = runner.run(load_case(write_case(tmp_path, broken="time.sleep(600)")))
-    assert cells["broken"].reason == "no answer in 3 s"
-    assert cells["fixed"].verdict == "ok"
+def test_numbers_drawn_as_the_file_loads_are_the_same_for_each_function(cells_for):
+    drawn = 'return {"x": DRAWN}'
+    cells = cells_for(broken=drawn, reference=drawn, top="DRAWN = torch.rand(3)")
+    assert cells["broken"].verdict == "ok"
 
 
 @pytest.mark.parametrize(

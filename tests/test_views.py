@@ -63,3 +63,16 @@ def test_the_table_prints_without_unicode(encoding):
     assert done.returncode == 0
     assert "WRONG GRADIENT" in done.stdout
     assert "\\" not in done.stdout
+
+
+def test_the_remembered_table_follows_the_cases_and_results(clone, empty_cache):
+    def shown():
+        first, again = (command("show", cwd=clone.root, env=empty_cache).stdout for _ in range(2))
+        assert first == again
+        return first
+
+    assert "crash" not in shown()
+    edit(clone.results / "spg_graphconv.json", '"inplace_error"', '"crash"')
+    assert "crash" in shown()
+    edit(clone.cases / "spg_graphconv.py", "SHARD = 16", "SHARD = 5")
+    assert "crash" not in shown()

@@ -13,6 +13,11 @@ from harness.releases import Release, identify, source_commit
 START_SECONDS = 300  # a first import from a slow disk, without bytecode
 OWN_INSTALL = "own install"
 USER_SETTINGS = ("PYTHON", "PYTORCH", "TORCH")  # PYTHONPATH, for one, may hold another torch
+# With its whole heap in huge pages, a loaded 2.x forks in a third of the time.
+HUGE_PAGES = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216",
+    "PYTHONMALLOC": "malloc",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Environment:
         variables = dict(os.environ)
         if self.isolated:
             variables = {k: v for k, v in variables.items() if not k.startswith(USER_SETTINGS)}
-            variables["PYTHONNOUSERSITE"] = "1"
+            variables.update(HUGE_PAGES, PYTHONNOUSERSITE="1")
         for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             variables[name] = "1"
         variables.update(PYTHONHASHSEED="0", PYTHONIOENCODING="utf-8", NVIDIA_TF32_OVERRIDE="0")

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -29,7 +30,9 @@ CASE_BYTES = {"cpu": 2_000_000_000, "cuda": 8_000_000_000}
 class WorkerProcess:
     """Starts at once. Raises Fault if the interpreter does not get as far as importing torch."""
 
-    def __init__(self, environment: Environment, device: str) -> None:
+    def __init__(self, environment: Environment, device: str, may_fork: bool) -> None:
+        # CUDA does not survive a fork, and outside Linux neither do the system's libraries.
+        mode = "fork" if may_fork and device == "cpu" and sys.platform == "linux" else "fresh"
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._printed = b""
         self._case_bytes = CASE_BYTES[device]
@@ -38,7 +41,7 @@ class WorkerProcess:
             self._scratch = processes.scratch_folder()
             # Started where the user stands: a pyenv shim or PYTHONPATH may depend on that.
             self._process = processes.start(
-                [environment.python, START_SCRIPT, device, self._scratch],
+                [environment.python, START_SCRIPT, device, self._scratch, mode],
                 environment.variables(device),
             )
         except OSError as error:

@@ -1,7 +1,5 @@
 """Remembers each case's cells on each install, under a key of all that can change them."""
 
-import contextlib
-import hashlib
 import json
 import os
 import platform
@@ -15,6 +13,7 @@ from harness.environments.registered import registered
 from harness.environments.seal import NOTES
 from harness.environments.targets import ReleaseTarget, Target
 from harness.errors import Fault
+from harness.memo import recall, remember
 from harness.results.cells import CachedCell, Cell, NotRun
 from harness.results.files import parse_cell
 
@@ -52,23 +51,14 @@ class ResultCache:
 
     def get(self, case: Case) -> list[Cell]:
         """Every variant's cell, or none."""
-        try:
-            key, _, rows = (self.folder / case.name).read_bytes().partition(b"\n")
-        except OSError:
-            return []
-        if key != self._key(case, rows):
-            return []
-        return [parse_cell(row, CachedCell) for row in json.loads(rows)]
+        rows = recall(self.folder / case.name, self._key(case))
+        return [parse_cell(row, CachedCell) for row in json.loads(rows or "[]")]
 
     def put(self, case: Case, entries: Sequence[Cell | NotRun]) -> None:
         if case.self_contained and all(isinstance(entry, Cell) for entry in entries):
             rows = json.dumps(entries, default=vars).encode()
-            with contextlib.suppress(OSError):  # a full or read-only cache only costs time
-                self.folder.mkdir(exist_ok=True)
-                (self.folder / case.name).write_bytes(self._key(case, rows) + b"\n" + rows)
+            remember(self.folder / case.name, self._key(case), rows)
 
-    def _key(self, case: Case, rows: bytes) -> bytes:
-        """It covers the rows too, so a file that was cut short or edited is only a miss."""
+    def _key(self, case: Case) -> bytes:
         # The whole source and not its fingerprint: a message can quote a line and its number.
-        described = f"{self.context} {case.path.name!a} ".encode() + case.source.encode()
-        return hashlib.sha256(described + rows).hexdigest().encode()
+        return f"{self.context} {case.path.name!a} {case.source}".encode()

@@ -31,7 +31,9 @@ class Runner:
     def open(self) -> Self:
         self._environment = self.target.environment()
         try:
-            self._worker = WorkerProcess(self._environment, self.target.device)
+            self._worker = WorkerProcess(
+                self._environment, self.target.device, self._options.may_fork
+            )
             self._greeting = self._worker.greeting
             self.build = self._describe(self._greeting["build"])
             if isinstance(self.target, ReleaseTarget):
@@ -54,7 +56,7 @@ class Runner:
         """Start the worker again if it has ended."""
         if not (self._worker and self._worker.alive):
             self.close()
-            self._worker = self._new_worker()
+            self._worker = self._new_worker(self._options.may_fork)
         return self._worker
 
     def close(self) -> None:
@@ -112,7 +114,7 @@ class Runner:
     def _ask(self, job: Message, functions: Sequence[str]) -> Message:
         """Replies by function, up to and including the first that ends the job's process."""
         worker, options = self.load(), self._options
-        worker.send({**job, "functions": functions, "may_fork": options.may_fork})
+        worker.send({**job, "functions": functions})
         replies, reusable = {}, False
         try:
             for function in [*functions, None]:  # the process ends after the last function
@@ -129,12 +131,12 @@ class Runner:
 
     def _ask_alone(self, job: Message, function: str) -> Message:
         """The reply from a process that has run nothing else, and is no fork."""
-        with contextlib.closing(self._new_worker()) as worker:
-            worker.send({**job, "functions": [function], "may_fork": False})
+        with contextlib.closing(self._new_worker(may_fork=False)) as worker:
+            worker.send({**job, "functions": [function]})
             return worker.receive(self._options.timeout, self._options.interrupt)
 
-    def _new_worker(self) -> WorkerProcess:
-        worker = WorkerProcess(self._environment, self.target.device)
+    def _new_worker(self, may_fork: bool) -> WorkerProcess:
+        worker = WorkerProcess(self._environment, self.target.device, may_fork)
         if worker.greeting != self._greeting:
             worker.close()
             raise Fault("its torch or its GPU changed during the run")

@@ -1,40 +1,13 @@
-"""Coloured tables for the terminal. A table library would take longer than all else in `show`."""
+"""Cells as the terminal shows them."""
 
-import os
-import re
-import sys
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
-
-import click
+from collections.abc import Iterable, Iterator, Sequence
 
 from harness.cases import Case
 from harness.results.cells import CachedCell, Cell, Column, Verdict
+from harness.views.screen import Text, has_symbols, print_line, table
 from harness.views.spans import LOOKS, Entry, Span, boundaries, measured_devices, rows, spans, state
 
 MAX_GRID_COLUMNS = 3  # a fourth would wrap in most terminals
-CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-class Text(NamedTuple):
-    words: str
-    colour: str | None = None
-    bold: bool = False
-    reverse: bool = False
-
-    def padded(self, width: int = 0) -> str:
-        words = CONTROL_CHARACTER.sub("?", self.words)
-        if self.colour or self.bold:
-            words = click.style(words, self.colour, bold=self.bold, reverse=self.reverse)
-        return words + " " * (width - len(self.words))
-
-
-def _echo(text: str) -> None:
-    click.echo(text, color=False if os.environ.get("NO_COLOR") else None)
-
-
-def _has_symbols() -> bool:
-    return sys.stdout.encoding.lower().startswith("utf")
 
 
 def _label(*entries: Entry) -> Text:
@@ -42,24 +15,12 @@ def _label(*entries: Entry) -> Text:
     shown = state(entries[0])
     symbol, words, colour = LOOKS[shown]
     mark = " *" if any(isinstance(entry, CachedCell) for entry in entries) else ""
-    words = f"{symbol} {words}" if _has_symbols() else words
+    words = f"{symbol} {words}" if has_symbols() else words
     loud = shown == Verdict.WRONG_GRADIENT
     return Text(words + mark, colour, bold=loud, reverse=loud)
 
 
-def print_table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]]) -> None:
-    table = [[Text(heading, bold=True) for heading in headings]]
-    table += [[Text(item) if isinstance(item, str) else item for item in line] for line in lines]
-    widths = [max(len(item.words) for item in column) for column in zip(*table, strict=True)]
-    padded = ("  ".join(map(Text.padded, line, widths)).rstrip() for line in table)
-    _echo("\n".join(padded) + "\n")
-
-
-def print_line(words: str, colour: str | None = None, bold: bool = False) -> None:
-    _echo(Text(words, colour, bold).padded())
-
-
-def print_columns(columns: Sequence[Column]) -> None:
+def columns_text(columns: Sequence[Column]) -> str:
     """A grid for a few releases, and ranges for many."""
     grid = len(columns) <= MAX_GRID_COLUMNS
     lines: list[list[str | Text]] = []
@@ -72,7 +33,7 @@ def print_columns(columns: Sequence[Column]) -> None:
             lines.append([*start, _label(*span.entries), str(span)])
             start = ["", ""]
     headings = [column.torch for column in columns] if grid else ["verdict", "torch"]
-    print_table([f"case ({columns[0].device})", "variant", *headings], lines)
+    return table([f"case ({columns[0].device})", "variant", *headings], lines)
 
 
 def print_not_run(columns: Sequence[Column]) -> None:
@@ -88,33 +49,30 @@ def print_not_run(columns: Sequence[Column]) -> None:
         print_line(f"not run: {what}torch {releases} ({columns[0].device}): {reason}", "yellow")
 
 
-def print_record(by_device: dict[str, list[Column]], in_full: Sequence[Case]) -> None:
+def record_text(by_device: dict[str, list[Column]], in_full: Sequence[Case] = ()) -> str:
     """The table, or else the cases `in_full`."""
     measured = measured_devices(by_device)
     shown = list(measured.values()) or [by_device["cpu"]]
     if in_full:
         tables = [rows(columns) for columns in shown]
-        for case in in_full:
-            _print_case(case, tables)
+        lines = [line for case in in_full for line in _case_lines(case, tables)]
     else:
-        for columns in shown:
-            print_columns(columns)
-    for device in by_device:
-        if device not in measured:
-            print_line(f"{device.upper()}: not run on any release.")
+        lines = [columns_text(columns) for columns in shown]
+    lines += [f"{d.upper()}: not run on any release." for d in by_device if d not in measured]
+    return "\n".join(lines)
 
 
-def _print_case(case: Case, tables: Iterable[dict[tuple[str, str], list[Entry]]]) -> None:
+def _case_lines(case: Case, tables: Iterable[dict[tuple[str, str], list[Entry]]]) -> Iterator[str]:
     """One case in full: its reports, and each range's message."""
-    print_line(f"{case.name}: {case.title}", bold=True)
-    print_line("\n".join([f"mechanism: {case.mechanism}", *case.reports, ""]))
-    for table in tables:
+    yield Text(f"{case.name}: {case.title}", bold=True).styled()
+    yield Text("\n".join([f"mechanism: {case.mechanism}", *case.reports, ""])).styled()
+    for by_row in tables:
         for variant in case.variants:
-            row = table[case.name, variant]
-            print_line(", error ".join([f"{variant} ({row[0].device})", *boundaries(row)]))
+            row = by_row[case.name, variant]
+            yield ", error ".join([f"{variant} ({row[0].device})", *boundaries(row)])
             for span in spans(row, key=_wording):
-                _echo(f"  {_label(span.first).padded()} {_detail(span).padded()}")
-        print_line("")
+                yield f"  {_label(span.first).styled()} {_detail(span).styled()}"
+        yield ""
 
 
 def _wording(entry: Entry) -> tuple[str, str]:

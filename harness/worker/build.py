@@ -24,12 +24,7 @@ def prepare(device: str) -> str:
     """Returns why `device` cannot be used, or nothing."""
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True
-    if device == "cuda":
-        return _why_cuda_fails()
-    # On 2.x the first optimizer imports much more of torch: pay once, before any fork.
-    # No backward here: on 1.7 it would break backward in every child.
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).zero_grad()
-    return ""
+    return _why_cuda_fails() if device == "cuda" else ""
 
 
 def _gpu_name() -> str:

@@ -1,4 +1,4 @@
-"""Entry point: `python start.py DEVICE SCRATCH`. Nothing of ours is installed where it runs."""
+"""`python start.py DEVICE SCRATCH MODE`. Nothing of ours is installed where it runs."""
 
 import importlib
 import importlib.util

@@ -2,7 +2,9 @@
 
 import inspect
 import random
+import shutil
 import sys
+import tempfile
 import types
 from typing import Any, Iterator
 
@@ -12,18 +14,17 @@ from .channel import Message
 
 MAX_ELEMENTS = 1_000_000
 MAX_ERROR_TEXT = 100_000
+FULL_DISK_BYTES = 100_000
 
 
 def run_functions(job: Message, device: str) -> Iterator[Message]:
-    """A reply for each of the job's functions."""
+    """A reply for each of the job's functions. Each runs only as its reply is asked for."""
     try:
         code = compile(job["source"], job["path"], "exec")
     except Exception as error:  # syntax that is too new for this Python
         reply = {"problem": "it does not compile", "raised": _describe_error(error)}
-        yield from [reply] * len(job["functions"])
-        return
-    for function in job["functions"]:
-        yield _run(job, code, function, device)
+        return (reply for _ in job["functions"])
+    return (_run(job, code, function, device) for function in job["functions"])
 
 
 def _run(job: Message, code: types.CodeType, function: str, device: str) -> Message:
@@ -50,6 +51,12 @@ def _run(job: Message, code: types.CodeType, function: str, device: str) -> Mess
         if device == "cuda":
             torch.cuda.synchronize()  # its errors arrive late
     except BaseException as error:
+        # Torch has many ways of saying that it could not write, and few name the cause.
+        if shutil.disk_usage(tempfile.gettempdir()).free < FULL_DISK_BYTES:
+            return {
+                "problem": "the temporary folder's disk is full",
+                "raised": _describe_error(error),
+            }
         return {"raised": _describe_error(error)}
     return _describe_gradients(returned)
 

@@ -1,0 +1,43 @@
+"""Coloured text and tables. A table library would take longer than all else in `show`."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import click
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+class Text(NamedTuple):
+    words: str
+    colour: str | None = None
+    bold: bool = False
+    reverse: bool = False
+
+    def styled(self, width: int = 0) -> str:
+        words = CONTROL_CHARACTER.sub("?", self.words)
+        if self.colour or self.bold:
+            words = click.style(words, self.colour, bold=self.bold, reverse=self.reverse)
+        return words + " " * (width - len(self.words))
+
+
+def table(headings: Sequence[str], lines: Iterable[Sequence[str | Text]]) -> str:
+    grid = [[Text(heading, bold=True) for heading in headings]]
+    grid += [[Text(item) if isinstance(item, str) else item for item in line] for line in lines]
+    widths = [max(len(item.words) for item in column) for column in zip(*grid, strict=True)]
+    return "".join("  ".join(map(Text.styled, line, widths)).rstrip() + "\n" for line in grid)
+
+
+def has_symbols() -> bool:
+    return sys.stdout.encoding.lower().startswith("utf")
+
+
+def echo(styled: str) -> None:
+    click.echo(styled, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def print_line(words: str, colour: str | None = None, bold: bool = False) -> None:
+    echo(Text(words, colour, bold).styled())
