@@ -100,7 +100,7 @@ def run_together(session: nox.Session, places: list[tuple[str, str]]) -> None:
     # These end nox itself, which would repeat an error for each session, and pass if all skip.
     try:
         report = workflow.run(ATLAS, given.cases, targets, Options(), record, given.shard)
-    except BadInput as error:
+    except (BadInput, OSError) as error:
         sys.exit(f"Error: {error}")
     report.show()
     if not report.ran and not report.had_faults:

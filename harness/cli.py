@@ -32,7 +32,7 @@ class Commands(click.Group):
         except (BrokenPipeError, click.ClickException, click.exceptions.Exit):
             raise  # click's to handle
         except (BadInput, OSError) as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(screen.Text(f"Error: {error}").styled(), err=True)
             ctx.exit(2)
         # Left alone, both of these would exit with 1, which means a changed verdict.
         except Exception:

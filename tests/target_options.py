@@ -63,10 +63,10 @@ def prepare(targets):
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        # One xdist group a target, so that each torch is imported once.
+        # One xdist group a target, so that each torch is imported once. The slowest go first.
         targets = [
             pytest.param(t, id=f"{t.name}-{t.device}", marks=pytest.mark.xdist_group(f"torch{n}"))
-            for n, t in enumerate(metafunc.config.stash[TARGETS])
+            for n, t in enumerate(reversed(metafunc.config.stash[TARGETS]))
         ]
         metafunc.parametrize("target", targets, scope="session")
 

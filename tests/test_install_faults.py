@@ -151,6 +151,12 @@ def test_a_damaged_install(site, recovers, damage):
     assert "1.4.0: installed" in recovers().stderr
 
 
+def test_a_cache_folder_that_has_moved(site, recovers):
+    recovers()
+    moved = site.cache.rename(site.cache.with_name("moved"))
+    assert "1.4.0: installed" in recovers(INPLACE_ATLAS_CACHE=str(moved)).stderr
+
+
 def test_damaged_bytecode_needs_no_download(site, recovers):
     recovers()
     cut_short(site.torch / "optim/__pycache__/adam.cpython-37.pyc")

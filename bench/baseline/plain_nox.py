@@ -21,7 +21,7 @@ def add_pip_session(torch: str) -> None:
     @nox.session(name=f"pip-{torch}", python=RELEASES[torch]["interpreter"], venv_backend="venv")
     def with_pip(session: nox.Session) -> None:
         # Without pip's cache, which would be more disk on the baseline's side.
-        session.install("--no-cache-dir", f"torch=={torch}", "numpy", "pytest")
+        session.install("--no-cache-dir", f"torch=={torch}", "numpy", "pytest<8")
         session.run("python", *PYTEST, env={"RELEASE": torch})
 
 

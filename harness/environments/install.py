@@ -75,11 +75,11 @@ class Install:
     def get(self) -> Environment:
         """Install it, or install it again, unless it is intact."""
         try:
+            interpreter = get_interpreter(self.release.python)
             if not (stamp := self.built.intact()):
                 self.check_available()
                 load_installers()
-            interpreter = get_interpreter(self.release.python)
-            stamp = stamp or self.built.build(self._fill, self._origin)
+                stamp = self.built.build(self._fill, self._origin)
         except OSError as error:
             raise Fault(f"could not install it: {error}") from None
         # The stamp's origin, because another run may have installed it from another source.

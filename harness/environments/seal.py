@@ -39,7 +39,8 @@ def _files(folder: str, prefix: str) -> Iterator[str]:
                 continue
             name = prefix + entry.name
             if entry.is_symlink():
-                yield f"{name} {Path(entry).readlink()}"
+                link = Path(entry)  # a venv's python dangles once the cache folder has moved
+                yield f"{name} {link.readlink()}" + ("" if link.exists() else " dangling")
             elif entry.is_dir():
                 yield from _files(entry.path, name + "/")
             else:

@@ -45,6 +45,8 @@ def reading(path: Path, advice: str) -> Iterator[None]:
 
 def parse_file(path: Path) -> tuple[dict[str, Any], list[Cell]]:
     """The file's other keys, and its cells. Call it within `reading`."""
+    if not path.is_file():
+        raise ValueError("it is not a plain file")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is over {MAX_FILE_BYTES:,} bytes, and so is no results file.")
     return _parse(path, path.read_bytes())

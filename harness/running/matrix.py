@@ -38,7 +38,8 @@ def _run_column(cases: Sequence[Case], target: Target, pool: RunnerPool) -> Colu
         else:
             torch = runner.torch
             # Asked again, because the release may have been installed or repaired since.
-            if pool.options.use_cache and (cache := ResultCache.of(target)):
+            cache = ResultCache.of(target) if pool.options.use_cache else None
+            if cache and cache.seal in runner.environment.seals:
                 for case in missing:
                     cache.put(case, found[case.name])
     entries = [entry for case in cases for entry in found[case.name]]

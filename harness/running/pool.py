@@ -45,7 +45,7 @@ class RunnerPool:
         was_loaded = target in self._kept
         with self._borrowing(target) as runner:
             yield runner
-            runner.check_intact()
+            runner.environment.check_intact()  # or its cells mean nothing
         if not was_loaded:
             say(f"torch {runner.torch} on {target.device}: done")
 

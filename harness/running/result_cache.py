@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.atlas import harness_code
 from harness.cases import Case
 from harness.environments.registered import registered
-from harness.environments.seal import NOTES
+from harness.environments.seal import NOTES, Seal
 from harness.environments.targets import ReleaseTarget, Target
 from harness.errors import Fault
 from harness.memo import recall, remember
@@ -28,7 +28,7 @@ NATIVE_SETTINGS = (
 class ResultCache:
     """One file a case, inside the install, so that it goes when the install does."""
 
-    folder: Path
+    seal: Seal
     context: str
 
     @classmethod
@@ -47,17 +47,20 @@ class ResultCache:
         )
         machine = (platform.node(), platform.version(), platform.machine(), platform.libc_ver())
         context = ascii((harness_code(), stamp.origin, stamp.seal.digest, settings, machine))
-        return cls(target.install.folder / NOTES / "results", context)
+        return cls(stamp.seal, context)
 
     def get(self, case: Case) -> list[Cell]:
         """Every variant's cell, or none."""
-        rows = recall(self.folder / case.name, self._key(case))
+        rows = recall(self._path(case), self._key(case))
         return [parse_cell(row, CachedCell) for row in json.loads(rows or "[]")]
 
     def put(self, case: Case, entries: Sequence[Cell | NotRun]) -> None:
         if case.self_contained and all(isinstance(entry, Cell) for entry in entries):
             rows = json.dumps(entries, default=vars).encode()
-            remember(self.folder / case.name, self._key(case), rows)
+            remember(self._path(case), self._key(case), rows)
+
+    def _path(self, case: Case) -> Path:
+        return self.seal.folder / NOTES / "results" / case.name
 
     def _key(self, case: Case) -> bytes:
         # The whole source and not its fingerprint: a message can quote a line and its number.

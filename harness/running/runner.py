@@ -29,15 +29,15 @@ class Runner:
         self._worker: WorkerProcess | None = None
 
     def open(self) -> Self:
-        self._environment = self.target.environment()
+        self.environment = self.target.environment()
         try:
             self._worker = WorkerProcess(
-                self._environment, self.target.device, self._options.may_fork
+                self.environment, self.target.device, self._options.may_fork
             )
             self._greeting = self._worker.greeting
             self.build = self._describe(self._greeting["build"])
             if isinstance(self.target, ReleaseTarget):
-                self._environment.check_version(self.build.version, self.target.release)
+                self.environment.check_version(self.build.version, self.target.release)
         except Fault as fault:
             self.close()
             if isinstance(self.target, PythonTarget):
@@ -69,10 +69,6 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def check_intact(self) -> None:
-        """Raise Fault if the install has changed since opening: its cells then mean nothing."""
-        self._environment.check_intact()
 
     def run(
         self, case: Case, seed: int = RECORDED_SEED, sizes: Mapping[str, int] | None = None
@@ -136,14 +132,14 @@ class Runner:
             return worker.receive(self._options.timeout, self._options.interrupt)
 
     def _new_worker(self, may_fork: bool) -> WorkerProcess:
-        worker = WorkerProcess(self._environment, self.target.device, may_fork)
+        worker = WorkerProcess(self.environment, self.target.device, may_fork)
         if worker.greeting != self._greeting:
             worker.close()
             raise Fault("its torch or its GPU changed during the run")
         return worker
 
     def _describe(self, reported: Message) -> Build:
-        commit, origin = source_commit(reported["version"]), self._environment.origin
+        commit, origin = source_commit(reported["version"]), self.environment.origin
         return Build(
             version=reported["version"],
             commit=commit or reported["commit"][:7],
