@@ -57,6 +57,8 @@ def command(session: nox.Session, *arguments: str) -> None:
     try:
         cli.main(arguments, prog_name="inplace-atlas")
     except SystemExit as end:
+        if end.code == cli.INTERRUPTED:
+            raise KeyboardInterrupt from None  # or nox would go on to its next session
         if end.code:
             session.error(f"inplace-atlas ended with status {end.code}")
 
@@ -117,7 +119,7 @@ def size(session: nox.Session) -> None:
         session.log(f"The whole matrix has {download}")
     if download.disk_bytes > download.free_bytes:
         session.warn(
-            "That does not fit. Choose sessions with -k, or a larger disk with INPLACE_ATLAS_CACHE."
+            "That does not fit. Choose sessions with -s, or a larger disk with INPLACE_ATLAS_CACHE."
         )
 
 

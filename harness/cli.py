@@ -12,6 +12,8 @@ from harness.errors import BadInput
 from harness.running.options import Options
 from harness.views import screen
 
+INTERRUPTED = 130
+
 device_option = click.option(
     "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True
 )
@@ -40,7 +42,7 @@ class Commands(click.Group):
             ctx.exit(2)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
-            ctx.exit(130)
+            ctx.exit(INTERRUPTED)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -78,6 +78,5 @@ class Report:
         self.show_changes()
 
     def show_changes(self) -> None:
-        for change in self.changes:
-            print_line(f"changed: {change}", "red", bold=True)
+        terminal.print_changes(self.changes)
         print_line(self.summary, "red" if self.status else "green", bold=True)

@@ -8,6 +8,7 @@ from harness.atlas import Atlas
 from harness.cases import select_cases
 from harness.environments.targets import Target
 from harness.errors import BadInput
+from harness.releases import DEVICES, VERSIONS
 from harness.report import Report
 from harness.results.cells import Column
 from harness.results.record import Record
@@ -51,7 +52,7 @@ def merge(atlas: Atlas, shards: Sequence[Path]) -> Report:
     if not (cells := join_shards(atlas, cases, shards)):
         raise BadInput("These shards hold no cell. Their runs say why nothing ran.")
     record_cells(atlas, cases, cells)
-    places = dict.fromkeys((cell.torch, cell.device) for cell in cells)
+    places = [(torch, device) for device in DEVICES for torch in VERSIONS]
     columns = [
         Column(*place, [c for c in cells if (c.torch, c.device) == place]) for place in places
     ]

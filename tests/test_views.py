@@ -5,8 +5,10 @@ from markdown_it import MarkdownIt
 from support import command, edit
 
 from harness.results.cells import Cell, NotRun, Verdict
+from harness.results.record import Comparison
 from harness.views.markdown import escape
 from harness.views.spans import boundaries, spans
+from harness.views.terminal import print_changes
 
 OK, ERROR, OTHER = Verdict.OK, Verdict.INPLACE_ERROR, Verdict.OTHER_ERROR
 
@@ -76,3 +78,12 @@ def test_the_remembered_table_follows_the_cases_and_results(clone, empty_cache):
     assert "crash" in shown()
     edit(clone.cases / "spg_graphconv.py", "SHARD = 16", "SHARD = 5")
     assert "crash" not in shown()
+
+
+def test_releases_that_changed_alike_share_a_line(capsys):
+    before = row({"1.1.0": OK, "1.2.0": OK, "1.3.1": OK, "1.4.0": OK})
+    after = row({"1.1.0": ERROR, "1.2.0": ERROR, "1.3.1": OTHER, "1.4.0": ERROR})
+    print_changes(map(Comparison, before, after))
+    alike, single = capsys.readouterr().out.splitlines()
+    assert alike.endswith("now inplace_error on 1.1.0 to 1.2.0, 1.4.0 (cpu)")
+    assert single.endswith("recorded ok on 1.3.1 (cpu), now other_error on 1.3.1 (cpu)")

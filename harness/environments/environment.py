@@ -56,9 +56,12 @@ class Environment:
         self.check_version(reported, release)
 
     def check_intact(self) -> None:
-        for seal in self.seals:
-            if not seal.holds():
-                raise Fault(f"{seal.folder} changed during the run. The next run repairs it")
+        try:
+            broken = [seal.folder for seal in self.seals if not seal.holds()]
+        except OSError as error:
+            raise Fault(f"could not check that it is intact: {error}") from None
+        if broken:
+            raise Fault(f"{broken[0]} changed during the run. The next run repairs it")
 
     def check_version(self, reported: str, release: Release) -> None:
         if identify(reported) == release:

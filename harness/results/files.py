@@ -55,9 +55,9 @@ def parse_file(path: Path) -> tuple[dict[str, Any], list[Cell]]:
 @functools.lru_cache(maxsize=2048)  # recording reads each file before, during and after the merge
 def _parse(path: Path, content: bytes) -> tuple[dict[str, Any], list[Cell]]:
     header = json.loads(content)
-    if header["format"] > FORMAT:
+    if header["format"] != FORMAT:
         raise BadInput(
-            f"{path} has format {header['format']}, and this inplace-atlas reads {FORMAT}. "
+            f"{path} has format {header['format']!r}, and this inplace-atlas reads {FORMAT}. "
             "Upgrade inplace-atlas."
         )
     shared = {"case": header["case"]} if "case" in header else {}

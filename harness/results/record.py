@@ -15,15 +15,16 @@ class Comparison:
     before: Cell
     after: Cell
 
-    def __str__(self) -> str:
+    def describe(self, releases: str = "") -> str:
+        """`releases` are those that changed alike, if this one stands for them."""
         before, after = self.before, self.after
-        since = f"{before.torch} ({before.device})"
+        since = f"{releases or before.torch} ({before.device})"
         if before.code != after.code:
             since += " with the case's earlier code"
         detail = f": {after.message}" if after.message else ""
         return (
             f"{after.case} {after.variant}: recorded {before.verdict} on {since}, "
-            f"now {after.verdict} on {after.torch} ({after.device}){detail}"
+            f"now {after.verdict} on {releases or after.torch} ({after.device}){detail}"
         )
 
 

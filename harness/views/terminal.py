@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from harness.cases import Case
 from harness.results.cells import CachedCell, Cell, Column, Verdict
+from harness.results.record import Comparison
 from harness.views.screen import Text, has_symbols, print_line, table
 from harness.views.spans import LOOKS, Entry, Span, boundaries, measured_devices, rows, spans, state
 
@@ -45,8 +46,26 @@ def print_not_run(columns: Sequence[Column]) -> None:
             what = "" if whole else f"{entry.case} {entry.variant} on "
             affected.setdefault((what, entry.reason), {})[entry.torch] = entry
     for (what, reason), entries in affected.items():
-        releases = ", ".join(map(str, spans(entries.values())))
+        releases = _ranges(entries.values())
         print_line(f"not run: {what}torch {releases} ({columns[0].device}): {reason}", "yellow")
+
+
+def print_changes(changes: Iterable[Comparison]) -> None:
+    """Releases that changed alike share a line, which has the last one's message."""
+    alike: dict[tuple[str, ...], list[Comparison]] = {}
+    for position, change in enumerate(changes):
+        before, after = change.before, change.after
+        # A torch that is held to another release's record gets a line of its own.
+        apart = "" if before.torch == after.torch else str(position)
+        kind = (after.device, before.device, before.code, before.verdict, after.verdict, apart)
+        alike.setdefault((after.case, after.variant, *kind), []).append(change)
+    for group in alike.values():
+        releases = _ranges(change.after for change in group) if len(group) > 1 else ""
+        print_line(f"changed: {group[-1].describe(releases)}", "red", bold=True)
+
+
+def _ranges(entries: Iterable[Entry]) -> str:
+    return ", ".join(map(str, spans(entries)))
 
 
 def record_text(by_device: dict[str, list[Column]], in_full: Sequence[Case] = ()) -> str:
