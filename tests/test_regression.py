@@ -28,9 +28,8 @@ def test_verdict_is_as_recorded(target, cells_of, record, case, variant):
     recorded = record.baseline(cell, own)
     assert recorded, f"There is no record to compare with. Make one: {rerun} --record"
     if cell.verdict != recorded.verdict:
-        pytest.fail(
-            f"{Comparison(recorded, cell).describe()}\nSee it again: {rerun}", pytrace=False
-        )
+        change = Comparison(recorded, cell).describe()
+        pytest.fail(f"{change}\nSee it again: {rerun}", pytrace=False)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

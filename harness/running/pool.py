@@ -52,8 +52,8 @@ class RunnerPool:
     def load(self, target: Target) -> None:
         """Have the target's torch imported before it is asked for, if it fits the budget."""
         if self._fits(target):
-            with contextlib.suppress(Fault), self._borrowing(target) as runner:
-                runner.load()
+            with contextlib.suppress(Fault), self._borrowing(target):
+                pass
 
     @contextlib.contextmanager
     def _borrowing(self, target: Target) -> Iterator["Runner"]:
@@ -67,6 +67,7 @@ class RunnerPool:
                 if self._fits(target):
                     self._kept[target] = runner
         try:
+            runner.load()
             yield runner
         except Fault:
             self._unload(target)
