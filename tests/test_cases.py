@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from support import CASES, command, edit, run, verdicts, write_case
+from support import CASES, ROOT, command, edit, run, verdicts, write_case
 
 from harness.cases import load_case
 from harness.fingerprint import fingerprint
@@ -66,6 +66,8 @@ def test_a_file_as_windows_saves_it_is_the_same_case(old_python, tmp_path):
     saved.parent.mkdir()
     saved.write_bytes(codecs.BOM_UTF8 + f"# é\n{original.source}".replace("\n", "\r\n").encode())
     assert load_case(saved).code == original.code
-    done = command("run", saved, "--torch=1.4", "--json", env={"LC_ALL": "C"})
+    # In this locale, Python itself does not start with an editable install in an accented folder.
+    locale = {"LC_ALL": "C"} if str(ROOT).isascii() else {}
+    done = command("run", saved, "--torch=1.4", "--json", env=locale)
     assert done.returncode == 0
     assert verdicts(done)["wae_discriminator", "broken", "1.4.0"] == "wrong_gradient"
