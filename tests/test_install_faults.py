@@ -131,6 +131,7 @@ def flip_adams_sign(torch):
     adam = torch / "optim/adam.py"
     assert "(-step_size" in adam.read_text()
     adam.write_text(adam.read_text().replace("(-step_size", "(+step_size"))
+    os.utime(adam, (0, adam.stat().st_mtime + 1))  # on a quick machine, it is still the same second
 
 
 DAMAGE = {
