@@ -67,6 +67,9 @@ def test_stopped_while_a_case_runs(old_python, clone, traces, how):
     before = snapshot(clone.root)
     running = start(*COMMAND, *RECORD, cwd=clone.root, env=traces.variables)
     assert eventually(lambda: ["sleep", "600"] in [p.info["cmdline"] for p in traces.processes()])
+    if how == "SIGTERM":  # pkill reaches the janitor too
+        (janitor,) = traces.running("janitor.py")
+        janitor.terminate()
     running.send_signal(signal.Signals[how])
     assert "Traceback" not in finish(running).stderr
     traces.assert_none()

@@ -25,6 +25,7 @@ def clear_up(mark: str, scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for meant_for_the_host in (signal.SIGINT, signal.SIGTERM):  # as by `pkill -f inplace-atlas`
+        signal.signal(meant_for_the_host, signal.SIG_IGN)
     sys.stdin.buffer.read()
     clear_up(*sys.argv[1:])

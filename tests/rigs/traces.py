@@ -17,8 +17,11 @@ class Traces:
             if (process.info["environ"] or {}).get("TRACED_BY") == str(self.folder)
         ]
 
+    def running(self, script):
+        return [p for p in self.processes() if script in " ".join(p.info["cmdline"] or [])]
+
     def workers(self):
-        return [p for p in self.processes() if "start.py" in " ".join(p.info["cmdline"] or [])]
+        return self.running("start.py")
 
     def assert_none(self):
         assert eventually(lambda: not self.processes()), [p.cmdline() for p in self.processes()]
