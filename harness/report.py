@@ -30,7 +30,7 @@ class Report:
     def comparisons(self) -> list[Comparison]:
         return self.earlier.pair_with(self.columns)
 
-    @property
+    @cached_property
     def changes(self) -> list[Comparison]:
         return [pair for pair in self.comparisons if pair.before.verdict != pair.after.verdict]
 

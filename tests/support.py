@@ -114,6 +114,10 @@ def command(*arguments, **options):
     return run(*COMMAND, *arguments, **options)
 
 
+def session(torch):
+    return f"matrix(device='cpu', torch='{torch}')"
+
+
 def verdicts(done):
     """From --json output: {(case, variant, torch): verdict}."""
     cells = json.loads(done.stdout)["cells"]

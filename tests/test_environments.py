@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from rigs.site import WHEEL
 from support import command, run, verdicts, write_case
 
 from harness.cases import load_case
@@ -23,7 +24,6 @@ from harness.releases import LANDMARKS
 from harness.running.trimming_check import trimming_differences
 
 pytestmark = pytest.mark.skipif(this_platform() != RECORDED_PLATFORM, reason="uses Linux wheels")
-WHEEL = "torch-1.4.0-cp37-cp37m-manylinux1_x86_64.whl"
 
 
 @pytest.fixture

@@ -5,7 +5,18 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT, command, edit, forget_cells, module, records, run, snapshot, verdicts
+from support import (
+    ROOT,
+    command,
+    edit,
+    forget_cells,
+    module,
+    records,
+    run,
+    session,
+    snapshot,
+    verdicts,
+)
 
 from harness.releases import DEVICES, VERSIONS
 from harness.results.files import read_cells
@@ -58,10 +69,6 @@ def test_matrix_has_a_session_for_each_release_and_device():
     listed = json.loads(module("nox", "--list", "--json", "-s", "matrix").stdout)
     found = [(s["call_spec"]["torch"], s["call_spec"]["device"]) for s in listed if s["call_spec"]]
     assert sorted(found) == sorted((torch, device) for torch in VERSIONS for device in DEVICES)
-
-
-def session(torch):
-    return f"matrix(device='cpu', torch='{torch}')"
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -4,7 +4,7 @@ import itertools
 import shutil
 
 import pytest
-from support import ROOT, command, edit, forget_cells, module, records, snapshot
+from support import ROOT, command, edit, forget_cells, module, records, session, snapshot
 
 from harness.results.files import read_cells
 
@@ -51,8 +51,8 @@ def test_a_matrix_session_writes_its_shard_and_leaves_the_record(clone, shards, 
     pytest.importorskip("nox")
     forget_cells(clone, "1.4.0")
     before, shard = snapshot(clone.results), tmp_path / "new" / "shard.json"
-    session = "matrix(device='cpu', torch='1.4.0')"
-    assert module("nox", "-s", session, "--", "--shard", shard, cwd=clone.root).returncode == 0
+    done = module("nox", "-s", session("1.4.0"), "--", "--shard", shard, cwd=clone.root)
+    assert done.returncode == 0
     assert shard.read_bytes() == shards[0].read_bytes()
     assert snapshot(clone.results) == before
 

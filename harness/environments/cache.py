@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.environments.installers import load_installers
 from harness.environments.seal import NOTES, Seal
 from harness.progress import say
 
@@ -45,10 +46,19 @@ class BuiltFolder:
         stamp = self.stamp()
         return stamp if stamp and stamp.seal.holds() else None
 
-    def build(self, fill: Callable[[], None], origin: str) -> Stamp:
-        """Start the folder afresh and call `fill`, unless another run has just done so."""
+    def get(
+        self,
+        fill: Callable[[], None],
+        origin: str,
+        check_possible: Callable[[], None] = lambda: None,
+    ) -> Stamp:
+        """Unless the folder is intact, start it afresh and call `fill`."""
+        if stamp := self.intact():
+            return stamp
+        check_possible()  # before anything is deleted
+        load_installers()
         with _locked(self.path):
-            if stamp := self.intact():
+            if stamp := self.intact():  # another run has just built it
                 return stamp
             if self.stamp():
                 say(f"{self.path} has changed since it was installed: installing it again")

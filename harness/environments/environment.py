@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.environments.seal import Seal
 from harness.errors import BadInput, Fault
+from harness.machine import processes
 from harness.releases import Release, identify, source_commit
 
 START_SECONDS = 300  # a first import from a slow disk, without bytecode
@@ -41,8 +42,6 @@ class Environment:
 
     def verify(self, release: Release) -> None:
         """Raise Fault unless torch imports and is `release`."""
-        from harness.machine import processes
-
         command = [str(self.python), "-c", "import torch; print('torch', torch.__version__)"]
         try:
             empty = processes.scratch_folder()

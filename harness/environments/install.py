@@ -12,7 +12,6 @@ from pathlib import Path
 
 from harness.environments.cache import BuiltFolder, cache_folder, disk_usage
 from harness.environments.environment import Environment
-from harness.environments.installers import load_installers
 from harness.environments.interpreters import get_interpreter, interpreter_path
 from harness.environments.locks import Package, locked_packages
 from harness.environments.platforms import this_platform
@@ -76,10 +75,7 @@ class Install:
         """Install it, or install it again, unless it is intact."""
         try:
             interpreter = get_interpreter(self.release.python)
-            if not (stamp := self.built.intact()):
-                self.check_available()
-                load_installers()
-                stamp = self.built.build(self._fill, self._origin)
+            stamp = self.built.get(self._fill, self._origin, self.check_available)
         except OSError as error:
             raise Fault(f"could not install it: {error}") from None
         # The stamp's origin, because another run may have installed it from another source.

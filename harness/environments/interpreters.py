@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 from harness.environments.cache import BuiltFolder, cache_folder
-from harness.environments.installers import load_installers
 from harness.environments.seal import Seal
 from harness.errors import Fault
 from harness.progress import say
@@ -24,10 +23,7 @@ def interpreter_path(version: str) -> Path:
 def get_interpreter(version: str) -> Seal:
     """Install it unless it is intact. Environments link to it, so they outlast a repair."""
     folder = interpreter_folder(version)
-    if not (stamp := folder.intact()):
-        load_installers()
-        stamp = folder.build(lambda: _install(version, folder.path), "conda-forge")
-    return stamp.seal
+    return folder.get(lambda: _install(version, folder.path), "conda-forge").seal
 
 
 def _install(version: str, folder: Path) -> None:

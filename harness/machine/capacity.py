@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -23,8 +25,6 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    import psutil
-
     return min([psutil.virtual_memory().available, *_left_in_control_groups()])
 
 

@@ -3,15 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from harness.environments.targets import Target
 from harness.errors import Fault
 from harness.progress import say
 from harness.running.options import Options
-
-if TYPE_CHECKING:
-    from harness.running.runner import Runner
+from harness.running.runner import Runner
 
 TYPICAL_BYTES = 300_000_000  # for a release that has not been loaded yet
 
@@ -41,7 +39,7 @@ class RunnerPool:
         return sum(self._sizes[target] for target in list(self._kept))
 
     @contextlib.contextmanager
-    def runner(self, target: Target) -> Iterator["Runner"]:
+    def runner(self, target: Target) -> Iterator[Runner]:
         was_loaded = target in self._kept
         with self._borrowing(target) as runner:
             yield runner
@@ -56,9 +54,7 @@ class RunnerPool:
                 pass
 
     @contextlib.contextmanager
-    def _borrowing(self, target: Target) -> Iterator["Runner"]:
-        from harness.running.runner import Runner  # a run that is all cached needs none of it
-
+    def _borrowing(self, target: Target) -> Iterator[Runner]:
         runner = self._kept.get(target)
         if runner is None:
             runner = Runner(target, self.options).open()

@@ -45,7 +45,6 @@ class Index(http.server.ThreadingHTTPServer):
         self.wheel = wheel
         self.content = wheel.content
         self.breaks_off = False
-        self.downloads = 0
         self.half_sent, self.may_finish = threading.Event(), threading.Event()
         self.may_finish.set()
 
@@ -65,7 +64,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.wfile.write(self.body[:half])
             if self.path.endswith(".whl"):
-                index.downloads += 1
                 index.half_sent.set()
                 index.may_finish.wait()
                 if index.breaks_off:
