@@ -87,3 +87,25 @@ def test_releases_that_changed_alike_share_a_line(capsys):
     alike, single = capsys.readouterr().out.splitlines()
     assert alike.endswith("now inplace_error on 1.1.0 to 1.2.0, 1.4.0 (cpu)")
     assert single.endswith("recorded ok on 1.3.1 (cpu), now other_error on 1.3.1 (cpu)")
+
+
+def test_table_deletes_and_replaces_only_what_it_wrote(clone):
+    def table():
+        return command("table", cwd=clone.root)
+
+    assert table().returncode == 0
+    pages = clone.root / "site/cases"
+    own = ["mine.py", "notes.html", "s2cnn_einsum.py"]  # the last is an edited copy of ours
+    for name in own:
+        (pages / name).write_text("hours of work")
+    done = table()
+    assert (done.returncode, "s2cnn_einsum.py would be replaced" in done.stderr) == (2, True)
+
+    (clone.cases / "s2cnn_einsum.py").unlink()
+    assert table().returncode == 0
+    assert not (pages / "s2cnn_einsum.html").exists()
+    (pages.parent / ".inplace-atlas-site").write_text("")  # as the first release left it
+    (pages / "spg_graphconv.html").write_text("an older page")
+    assert table().returncode == 0
+    assert "an older page" not in (pages / "spg_graphconv.html").read_text(encoding="utf-8")
+    assert {(pages / name).read_text() for name in own} == {"hours of work"}

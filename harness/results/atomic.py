@@ -7,16 +7,17 @@ from pathlib import Path
 from harness.errors import BadInput
 
 
-def replace_files(texts: Mapping[Path, str]) -> None:
+def replace_files(texts: Mapping[Path, str | bytes], durable: bool = True) -> None:
     """No file is replaced until all are written. One writer at a time: the drafts' names are
-    fixed, so that the next write clears what a killed one left."""
+    fixed, so that the next write clears what a killed one left. Files that need not
+    outlast a power cut are written faster without `durable`."""
     drafts = {path: path.with_name(f".{path.name}.draft") for path in texts}
     written = []
     try:
         for path, text in texts.items():
-            content = text.encode()
+            content = text.encode() if isinstance(text, str) else text
             if not (path.exists() and path.read_bytes() == content):
-                _write_draft(path, drafts[path], content)
+                _write_draft(path, drafts[path], content, durable)
                 written.append(path)
         for path in written:
             drafts[path].replace(path)
@@ -25,13 +26,14 @@ def replace_files(texts: Mapping[Path, str]) -> None:
             draft.unlink()
 
 
-def _write_draft(path: Path, draft: Path, content: bytes) -> None:
+def _write_draft(path: Path, draft: Path, content: bytes, durable: bool) -> None:
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
     except OSError as error:
         raise BadInput(
             f"Cannot write {path}: {error.strerror}. It is as it was. Mend that and run again."

@@ -1,4 +1,4 @@
-"""Makes the site's files, and writes them to a folder that holds nothing else."""
+"""Makes the site's files from the record."""
 
 import json
 import shlex
@@ -10,36 +10,27 @@ import jinja2
 from harness.atlas import Atlas
 from harness.cases.mechanisms import BACKGROUND, MECHANISMS
 from harness.cases.selection import select_cases
-from harness.errors import BadInput
 from harness.lookup import rules
 from harness.lookup.learning import learn
 from harness.releases import VERSIONS
 from harness.results.record import Record, published
 from harness.site import code, data, prose
+from harness.site.writing import write_site
 from harness.views import case_rows, spans
 from harness.views.markdown.files import generated_pages
 from harness.views.markdown.syntax import short_address
 
 FOLDER = Path(__file__).parent
-MARKER = ".inplace-atlas-site"
 TABLE_PAGES = {"cpu": "index.html", "cuda": "cuda.html"}
 
 
 def build_site(atlas: Atlas, folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()) and not (folder / MARKER).exists():
-        raise BadInput(f"{folder} holds other files. Name an empty or a new folder with --out.")
     record = Record(atlas, published(atlas, select_cases(atlas)))
-    files = {folder / name: text for name, text in _files(record)}
-    for path, text in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode(errors="backslashreplace"))
-    for path in (folder / "cases").glob("*"):
-        if path not in files and path.suffix in (".html", ".py"):
-            path.unlink()
+    files = {name: text.encode(errors="backslashreplace") for name, text in _files(record)}
+    write_site(folder, files)
 
 
 def _files(record: Record) -> Iterator[tuple[str, str]]:
-    yield MARKER, ""
     for path in (FOLDER / "static").iterdir():
         yield f"static/{path.name}", path.read_text(encoding="utf-8")
     by_device = record.columns_by_device()
