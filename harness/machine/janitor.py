@@ -5,9 +5,11 @@ that has the variable MARK, and delete the folder SCRATCH.
 """
 
 import contextlib
+import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -21,7 +23,17 @@ def clear_up(mark: str, scratch: str) -> None:
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-    shutil.rmtree(scratch, ignore_errors=True)
+    delete_tree(scratch)
+
+
+def delete_tree(top: str | os.PathLike[str]) -> None:
+    """Folders that are closed to their owner too, such as the one that an overlay works in."""
+    for parent, folders, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in folders):
+            with contextlib.suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
 
 
 if __name__ == "__main__":

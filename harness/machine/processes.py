@@ -29,14 +29,19 @@ def scratch_folder() -> Path:
 
 
 def start(
-    arguments: Sequence[str | Path], variables: Mapping[str, str], cwd: Path | None = None
+    arguments: Sequence[str | Path],
+    variables: Mapping[str, str],
+    cwd: Path | None = None,
+    keep_tmpdir: bool = False,
+    stdin: int | None = PIPE,
 ) -> subprocess.Popen[bytes]:
     with _starting:
+        temporary = {"TMPDIR": _watched_folder()}
         return subprocess.Popen(
             arguments,
-            env={**variables, "TMPDIR": _watched_folder(), MARK: "1"},
+            env={**variables, **({} if keep_tmpdir else temporary), MARK: "1"},
             cwd=cwd,
-            stdin=PIPE,
+            stdin=stdin,
             stdout=PIPE,
             stderr=PIPE,
             start_new_session=True,
@@ -86,7 +91,7 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 @functools.cache
 def _watched_folder() -> str:
-    folder = tempfile.mkdtemp(prefix="inplace-atlas-")
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="inplace-atlas-"))
     janitor = subprocess.Popen(
         [sys.executable, JANITOR, MARK, folder], stdin=PIPE, stdout=DEVNULL, start_new_session=True
     )

@@ -1,0 +1,1 @@
+"""Has the kernel keep a user's script from changing the user's files."""

@@ -1,0 +1,247 @@
+"""A private copy-on-write view of the folders that a script works in. The rest is read-only."""
+
+import contextlib
+import filecmp
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from harness.protection.stage import (
+    ADDED,
+    CHANGED,
+    DELETED,
+    SHARED_MEMORY,
+    Change,
+    Places,
+    Stage,
+    entries,
+    entries_within,
+    kernel_prefix,
+    nearest_folder,
+)
+
+ROOT = Path("/")
+KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
+# For what an overlay cannot copy by itself as the script writes: see `_stand_in` and `_adopt`.
+COPIED_BYTES = 500_000_000
+COPIED_ENTRIES = 20_000
+
+
+@dataclass(frozen=True)
+class Layer:
+    folder: Path
+    lower: Path  # the folder itself, or a stand-in for it
+    store: Path
+    required: bool
+    in_memory: bool = False
+
+    @property
+    def upper(self) -> Path:
+        """Where the kernel puts what the script writes."""
+        return self.store / "upper"
+
+
+def stage_view(places: Places, scratch: Path, writable: Sequence[Path]) -> Stage:
+    view = View(places, scratch)
+    binds = view.binds + [_bind(path, writable=True) for path in writable]
+    binds += [_bind(path) for path in _sockets() if view.layer_of(path)]
+    prefix = kernel_prefix(scratch, layers=list(map(asdict, view.layers)), binds=binds)
+    return Stage(places.here, prefix, changes=view.changes)
+
+
+class View:
+    """Chooses the overlays, and makes ready the folders that they are built from."""
+
+    def __init__(self, places: Places, scratch: Path) -> None:
+        self.layers: list[Layer] = []  # a folder's layer comes before those of its subfolders
+        self.binds: list[dict[str, object]] = []
+        self._scratch, self._working = scratch, places.working
+        self._bytes_left, self._entries_left = COPIED_BYTES, COPIED_ENTRIES
+        mounts = _mounts()
+        self._mounts = set(mounts)
+        self._holders = {parent for mount in mounts for parent in mount.parents}
+        self._required = [places.here, Path(tempfile.gettempdir()).resolve()]
+
+        self._cover_shared_memory()
+        # `outputs -> /scratch/me` is how many people keep their results on another disk.
+        linked = [nearest_folder(e.path) for e in entries(places.here) if e.is_symlink()]
+        near = [*places.named, *linked, places.here.parent, *map(nearest_folder, ("~", "/tmp"))]
+        wanted = [*self._working, *self._required, *(f for f in near if os.access(f, os.W_OK))]
+        # Asking a network disk that the script never uses could hang, so only local ones are added.
+        local = [Path(entry) for entry in entries(ROOT) if Path(entry) not in mounts]
+        local += [mount for mount, source in mounts.items() if source.startswith("/dev/")]
+        local = [f for f in local if f not in self._holders and f.is_dir() and not f.is_symlink()]
+        for folder in sorted({self._widened(folder) for folder in (*wanted, *local)} - {ROOT}):
+            if not (self.layer_of(folder) or any(map(folder.is_relative_to, KERNEL_FOLDERS))):
+                self._cover(folder)
+        if os.geteuid():
+            for folder in wanted:
+                self._adopt(folder, with_contents=folder in (*self._working, *places.named))
+
+    def layer_of(self, path: Path) -> Layer | None:
+        return next((it for it in reversed(self.layers) if path.is_relative_to(it.folder)), None)
+
+    def changes(self) -> Iterator[Change]:
+        for layer in self.layers:
+            yield from _changes(layer.upper, layer.folder)
+
+    def _widened(self, folder: Path) -> Path:
+        """The largest folder around it that one overlay can cover."""
+        while folder.parent not in self._holders:
+            folder = folder.parent
+        return folder
+
+    def _cover(self, folder: Path) -> None:
+        store = self._scratch / f"layer{len(self.layers)}"
+        required = any(path.is_relative_to(folder) for path in self._required)
+        lower = store / "stand-in" if folder in self._holders else folder
+        self.layers.append(layer := Layer(folder, lower, store, required))
+        layer.upper.mkdir(parents=True)
+        with contextlib.suppress(OSError):
+            layer.upper.chmod(folder.stat().st_mode | stat.S_IRWXU)
+        if lower != folder:
+            self._stand_in(layer)
+
+    def _cover_shared_memory(self) -> None:
+        if SHARED_MEMORY.is_dir():
+            (store := self._scratch / "memory").mkdir()
+            folder = SHARED_MEMORY.resolve()
+            self.layers.append(Layer(folder, folder, store, required=True, in_memory=True))
+
+    def _stand_in(self, layer: Layer) -> None:
+        """A user's overlay cannot lie on a folder that holds a mount, so this builds its likeness.
+
+        What is small is copied, so that it can be moved and deleted as ever. Any other folder gets
+        a layer of its own, and any other file a link to a read-only mount of the original.
+        """
+        originals = layer.store / "originals"
+        originals.mkdir()
+        layer.lower.mkdir()
+        self.binds.append(_bind(layer.folder, target=originals, required=True))
+        is_working = any(map(layer.folder.is_relative_to, self._working))
+        for entry in sorted(entries(layer.folder), key=lambda e: (e.is_dir(), _size(e))):
+            real, copy = Path(entry), layer.lower / entry.name
+            if entry.is_symlink():
+                copy.symlink_to(real.readlink())
+            elif not entry.is_dir():
+                if not self._copy_file(entry, copy):
+                    copy.symlink_to(originals / entry.name)
+            elif not (is_working and self._copy_folder(real, copy)):
+                copy.mkdir(exist_ok=True)
+                self._cover(real)
+
+    def _copy_file(self, entry: os.DirEntry[str], copy: Path) -> bool:
+        with contextlib.suppress(OSError):
+            if entry.is_file() and self._afford([entry]):
+                shutil.copy2(entry, copy)
+                return True
+        copy.unlink(missing_ok=True)
+        return False
+
+    def _copy_folder(self, real: Path, copy: Path) -> bool:
+        if real in self._mounts or real in self._holders or self._scratch.is_relative_to(real):
+            return False
+        found = entries_within(real, min(self._entries_left, COPIED_ENTRIES // 10))
+        with contextlib.suppress(OSError):
+            if found is not None and self._afford(found):
+                shutil.copytree(real, copy, symlinks=True)
+                return True
+        return False
+
+    def _afford(self, found: Sequence[os.DirEntry[str]]) -> bool:
+        size = sum(map(_size, found))
+        spare = shutil.disk_usage(self._scratch).free // 4
+        if size > min(self._bytes_left, spare) or len(found) > self._entries_left:
+            return False
+        self._bytes_left -= size
+        self._entries_left -= len(found)
+        return True
+
+    def _adopt(self, folder: Path, with_contents: bool) -> None:
+        """In a user namespace, an overlay cannot copy what has another owner or group, as a team's
+        shared folder does. So such folders and files are put into the upper layer beforehand."""
+        layer = self.layer_of(folder)
+        if not layer or layer.in_memory or not os.access(folder, os.W_OK):
+            return
+        upper = layer.upper / folder.relative_to(layer.folder)
+        upper.mkdir(parents=True, exist_ok=True)
+        for entry in entries(folder) if with_contents and layer.lower == layer.folder else []:
+            if _is_foreign(entry) and self._entries_left and os.access(entry, os.W_OK):
+                if entry.is_dir():
+                    self._entries_left -= 1
+                    self._adopt(Path(entry), with_contents)
+                elif not (upper / entry.name).exists():
+                    self._copy_file(entry, upper / entry.name)
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    with contextlib.suppress(OSError):
+        return entry.stat(follow_symlinks=False).st_size
+    return 0
+
+
+def _is_foreign(entry: os.DirEntry[str]) -> bool:
+    with contextlib.suppress(OSError):
+        status, own = entry.stat(follow_symlinks=False), (os.geteuid(), os.getegid())
+        return not entry.is_symlink() and (status.st_uid, status.st_gid) != own
+    return False
+
+
+def _bind(
+    source: Path, target: Path | None = None, writable: bool = False, required: bool = False
+) -> dict[str, object]:
+    return {
+        "source": source,
+        "target": target or source,
+        "writable": writable,
+        "required": required,
+    }
+
+
+def _mounts() -> dict[Path, str]:
+    """Each mount's place, and its source."""
+    found = {}
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = line.split(b" ")
+        place = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), fields[4])
+        found[Path(os.fsdecode(place))] = os.fsdecode(fields[fields.index(b"-") + 2])
+    return found
+
+
+def _sockets() -> set[Path]:
+    """Nothing can connect through an overlay, and NVIDIA's MPS for one listens in /tmp."""
+    listing = os.fsdecode(Path("/proc/net/unix").read_bytes())
+    return {Path(os.path.realpath(path)) for path in re.findall(r"(?m)\d (/.*)$", listing)}
+
+
+def _changes(upper: Path, real: Path, is_new: bool = False) -> Iterator[Change]:
+    """`is_new` says that the folder was deleted, and made again."""
+    found = entries(upper)
+    with contextlib.suppress(OSError):
+        is_new = is_new or os.getxattr(upper, "user.overlay.opaque") == b"y"
+    if is_new:
+        names = {entry.name for entry in found}
+        yield from ((DELETED, Path(old)) for old in entries(real) if old.name not in names)
+    for entry in found:
+        old = real / entry.name
+        if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode):  # an overlay's mark of deletion
+            yield DELETED, old
+        elif not os.path.lexists(old):
+            yield ADDED, old
+        elif entry.is_dir(follow_symlinks=False):
+            yield from _changes(Path(entry), old, is_new)
+        elif not _are_alike(Path(entry), old):
+            yield CHANGED, old
+
+
+def _are_alike(new: Path, old: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if new.is_symlink():
+            return new.readlink() == old.readlink()
+        return filecmp.cmp(new, old)
+    return False
