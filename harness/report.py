@@ -18,6 +18,7 @@ class Status(IntEnum):
     AS_EXPECTED = 0
     FINDING = 1
     COULD_NOT = 2
+    INTERRUPTED = 130
 
 
 @dataclass(frozen=True)

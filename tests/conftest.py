@@ -9,7 +9,7 @@ import pytest
 from rigs.disk import mounted
 from rigs.site import Site, make_slim_wheel, served
 from rigs.traces import Traces
-from support import ATLAS, CASES, FOUNDING, ROOT, module
+from support import ATLAS, CASES, FOUNDING, ROOT, Answer, eventually, module, run, script_command
 
 from harness.atlas import Atlas
 from harness.environments.targets import choose_targets
@@ -128,6 +128,28 @@ def page(browser):
 @pytest.fixture
 def traces(tmp_path):
     return Traces(tmp_path / "tmp")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder."""
+    (folder := tmp_path / "mon projét, v1").mkdir()
+    return folder
+
+
+@pytest.fixture
+def diagnose(landmark, project, traces):
+    """Runs `try` on 1.4.0, or another task on the newest release, on `text` as s.py."""
+
+    def diagnosed(task, text, *arguments, torch=None, env=(), as_json=True):
+        (project / "s.py").write_text(text, encoding="utf-8")
+        chosen = landmark(torch or ("1.4.0" if task == "try" else "latest")).name
+        options = [f"--torch={chosen}", *["--json"] * as_json, *arguments]
+        variables = {**traces.variables, **dict(env)}
+        return Answer(run(*script_command(task, "s.py", *options), cwd=project, env=variables))
+
+    yield diagnosed
+    assert eventually(lambda: not traces.processes())
 
 
 @pytest.fixture

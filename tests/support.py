@@ -123,6 +123,32 @@ def command(*arguments, **options):
     return run(*COMMAND, *arguments, **options)
 
 
+def script_command(task, *arguments):
+    """`try`, `explain` or `compare`, on a machine that cannot protect files too."""
+    from rigs.machines import can_protect
+
+    return (*COMMAND, task, *([] if can_protect() else ["--write"]), *arguments)
+
+
+class Answer:
+    """What one of those three said."""
+
+    def __init__(self, done):
+        self.status, self.stdout, self.stderr = done.returncode, done.stdout, done.stderr
+        self.json = json.loads(done.stdout) if done.stdout.startswith("{") else {}
+        self.words = " ".join(done.stdout.split())
+
+    def __getitem__(self, key):
+        return self.json[key]
+
+    def __repr__(self):
+        return f"status {self.status}\n{self.stdout}\n{self.stderr[-3000:]}"
+
+    @property
+    def writes(self):
+        return [(it["kind"], it["write"]["source"]) for it in self.json["findings"]]
+
+
 def session(torch):
     return f"matrix(device='cpu', torch='{torch}')"
 

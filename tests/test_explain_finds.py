@@ -11,6 +11,7 @@ from harness.releases import numbers
 from harness.results.cells import Verdict
 from harness.running.verdicts import is_about_a_write
 from harness.scripts.diagnosis import mechanism_of
+from harness.scripts.run import Run
 
 OLDEST = (1, 13)
 pytestmark = pytest.mark.needs_torch(OLDEST)
@@ -57,7 +58,10 @@ def findings_of(explained, name):
     if name not in (explained or {}):
         pytest.skip("explain or the case needs a later release")
     run = explained[name]
-    found = [message["finding"] for message in run["messages"] if "finding" in message]
+    told = Run()
+    for message in run["messages"]:
+        told.take(message)
+    found = told.findings
     assert run["watched"] == run["plain"], run["errors"]
     assert any(finding["kind"] == "raises" for finding in found) == run["raises"], run["errors"]
     return found

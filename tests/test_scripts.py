@@ -1,249 +1,209 @@
-"""What `try`, `explain` and `compare` share: the user's work is safe, and trouble is named."""
+"""What `try`, `explain` and `compare` share: how far they look, and how trouble is named."""
 
 import codecs
-import json
 import os
 import signal
 
 import pytest
-from support import COMMAND, command, finish, line_with, snapshot, start, verdicts
+from support import Answer, finish, line_with, run, script_command, start
 
-TRAINS_FOR_EVER = """\
-import atexit, os, pathlib, sys, torch
+TRAINS = """\
+import itertools, sys, torch
 import helper
 net = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-atexit.register(lambda: os.remove("notes.txt"))
+optimizer = torch.optim.SGD(net.parameters(), lr=1e-9)
 print("arguments:", sys.argv[1:])
-try:
-    while True:
-        helper.loss(net).backward()
-        optimizer.step()
-        torch.save(net.state_dict(), helper.BEST)
-        net.load_state_dict(torch.load(helper.BEST))
-        with open(helper.BEST, "wb") as file:
-            torch.save(net.state_dict(), file)
-        pathlib.Path(helper.BEST).write_text("lost")
-        pathlib.Path("draft").write_text("read back")
-        os.replace("draft", helper.BEST)
-        assert open(helper.BEST).read() == "read back"
-finally:
-    os.remove("notes.txt")
-"""
-TIDIES_UP = """\
-import os, pathlib, pickle, shutil, torch
-pickle.dumps([open, os.remove])
-shutil.rmtree("runs")
-os.makedirs("runs/1")
-os.replace("best.pt", "notes.txt")
-pathlib.Path("best.pt").rename("best.bak")
-torch.save(0, "best.pt")
-os.remove("best.bak")
-pathlib.Path("helper.py").unlink()
-shutil.copy2(__file__, "train.py")
-shutil.copy2(__file__, "train.py")
-open("notes.txt", "a").close()
-os.utime("notes.txt")
-pathlib.Path("notes.txt").write_text("lost")
-assert pathlib.Path("notes.txt").read_text() == "lost"
-os.mkdir("new")
-pathlib.Path("new/draft").write_text("its own")
-shutil.rmtree("new")
-assert not os.path.exists("new")
-"""
-USES_SAFETENSORS = """\
-import torch
-from safetensors.torch import load_file, save_model
-save_model(torch.nn.Linear(1, 1), "best.pt")
-assert "bias" in load_file(filename="best.pt")
+for step in itertools.count():
+    helper.loss(net, step).backward()
+    optimizer.step()
 """
 HELPER = """\
-import os, torch
-BEST = os.path.join(os.path.dirname(__file__), "best.pt")
-def loss(net):
+import torch
+def loss(net, step):
     y = net(torch.ones(2)).exp()
     {write}
     return y.sum()
 """
-TWO_RANKS = """\
-import os, tempfile, torch
-from torch import distributed, nn
-
-def train(rank, file):
-    store = distributed.FileStore(file, 2)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    net = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Sigmoid()))
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    while True:
-        y = net(torch.ones(3, 2))
-        y.data *= 2
-        y.sum().backward()
-        optimizer.step()
-
-if __name__ == "__main__":
-    try:
-        torch.multiprocessing.spawn(train, [os.path.join(tempfile.mkdtemp(), "store")], nprocs=2)
-    finally:
-        os.remove("notes.txt")
-"""
+BACKWARD = "import os, sys, time, torch\ntorch.ones(1, requires_grad=True).sum().backward()\n"
 
 
 @pytest.fixture
-def project(tmp_path):
-    """A user's folder, saved as Windows would, with the fruit of earlier runs."""
-    folder = tmp_path / "mon projét"
-    folder.mkdir()
-    text = f"# é\n{TRAINS_FOR_EVER}".replace("\n", "\r\n")
-    (folder / "train.py").write_bytes(codecs.BOM_UTF8 + text.encode())
-    (folder / "helper.py").write_text(HELPER.format(write=""))
-    (folder / "notes.txt").write_text("hours of work")
-    (folder / "best.pt").write_text("hours of work")
-    return folder
+def helper(project):
+    def written(write=""):
+        (project / "helper.py").write_text(HELPER.format(write=write))
+
+    written()
+    return written
 
 
-@pytest.fixture
-def atlas(landmark, project, traces):
-    def run(task, *arguments, torch="latest"):
-        chosen = [f"--torch={landmark(torch).name}"] if torch else []
-        variables = {**traces.variables, "PYTHONDONTWRITEBYTECODE": ""}
-        done = command(task, *chosen, *arguments, cwd=project, env=variables)
-        traces.assert_none()
-        return done
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("torch", "arguments"),
-    [
-        ("1.4.0", ["try", "train.py"]),
-        ("1.4.0", ["try", "train.py", "--here"]),
-        ("latest", ["explain", "train.py"]),
-        ("latest", ["compare", "train.py", "train.py", "--here"]),
-    ],
-)
-def test_it_stops_and_leaves_the_users_files(atlas, project, torch, arguments):
-    before = snapshot(project)
-    done = atlas(*arguments, "--steps=3", torch=torch)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert " 3 " in done.stdout
-    assert "was kept as it is" in " ".join(done.stdout.split())
-    assert snapshot(project) == before
-    assert not (project / "__pycache__").exists()
-
-
-@pytest.mark.parametrize(
-    ("torch", "text", "extras"),
-    [
-        ("1.4.0", TIDIES_UP, []),
-        ("latest", TIDIES_UP, []),
-        ("latest", USES_SAFETENSORS, ["--with=safetensors"]),
-    ],
-    ids=["old Python", "new Python", "safetensors"],
-)
-def test_nothing_of_an_earlier_run_is_lost(atlas, project, torch, text, extras):
-    (project / "runs" / "1").mkdir(parents=True)
-    (project / "runs" / "1" / "last.pt").write_text("hours of work")
-    (project / "s.py").write_text(text)
-    before = snapshot(project)
-    done = atlas("try", "s.py", "--here", "--json", *extras, torch=torch)
-    assert list(verdicts(done).values()) == ["no_error"], done.stdout
-    assert "kept" in " ".join(json.loads(done.stdout)["notes"])
-    assert snapshot(project) == before
-
-
-def test_only_a_few_of_many_kept_files_are_named(atlas, project):
-    for number in range(50):
-        (project / f"{number}.png").write_text("a sample")
-    (project / "s.py").write_text("for n in range(50): open('%d.png' % n, 'w')")
-    before = snapshot(project)
-    assert atlas("try", "s.py", "--here", torch="1.4.0").stdout.count("was kept") == 4
-    assert snapshot(project) == before
-
-
-def test_explain_with_the_python_on_the_path(landmark, project):
-    (project / "helper.py").write_text(HELPER.format(write="y += 1"))
-    before, python = snapshot(project), landmark("latest").environment().python
+def test_explain_with_the_python_on_the_path(landmark, project, helper):
+    helper("y += 1")
+    as_windows_saves = f"# é\n{TRAINS}".replace("\n", "\r\n").encode()
+    (project / "train.py").write_bytes(codecs.BOM_UTF8 + as_windows_saves)
+    python = landmark("latest").environment().python
     variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
-    done = command("explain", "train.py", "--json", "--", "--lr", "a b", cwd=project, env=variables)
-    (finding,) = json.loads(done.stdout)["findings"]
-    assert done.returncode == 1
-    assert "arguments: ['--lr', 'a b']" in done.stderr
-    assert (finding["saved"]["line"], finding["write"]["line"]) == (4, 5)
+    command = script_command("explain", "train.py", "--json", "--", "--lr", "a b")
+    answer = Answer(run(*command, cwd=project, env=variables))
+    (finding,) = answer["findings"]
+    assert answer.status == 1
+    assert "arguments: ['--lr', 'a b']" in answer.stderr
+    assert answer["torch"].startswith(landmark("latest").name)
+    assert (finding["saved"]["line"], finding["write"]["line"]) == (3, 4)
     assert finding["write"]["file"] == str(project / "helper.py")
-    assert finding["write"]["callers"][0]["source"] == "helper.loss(net).backward()"
-    assert snapshot(project) == before
+    assert finding["write"]["callers"][0]["source"] == "helper.loss(net, step).backward()"
 
 
-def test_explain_names_the_parameter_and_puts_the_users_line_first(atlas, project):
-    write = "y = y * net.weight[0]; net.load_state_dict(torch.nn.Linear(2, 1).state_dict())"
-    (project / "helper.py").write_text(HELPER.format(write=write))
-    shown = atlas("explain", "train.py").stdout
+def test_explain_names_the_parameter_and_puts_the_users_line_first(diagnose, helper):
+    helper("y = y * net.weight[0]; net.load_state_dict(torch.nn.Linear(2, 1).state_dict())")
+    shown = diagnose("explain", TRAINS, as_json=False).stdout
     assert shown.startswith("net.weight (float32")
-    assert shown.index("Written by copy_ at helper.py:5") < shown.index("inside torch/nn/modules")
+    assert shown.index("Written by copy_ at helper.py:4") < shown.index("inside torch/nn/modules")
     assert "weights-replaced-before-backward" in shown
 
 
-def test_explain_follows_spawned_ranks(atlas, project):
-    (project / "ranks.py").write_text(TWO_RANKS)
-    before = snapshot(project)
-    (finding,) = json.loads(atlas("explain", "ranks.py", "--json").stdout)["findings"]
-    assert (finding["kind"], finding["write"]["source"]) == ("silent", "y.data *= 2")
-    assert snapshot(project) == before
+@pytest.mark.parametrize("task", ["try", "explain"])
+def test_a_late_error_is_found_by_default(diagnose, helper, task):
+    helper("if step == 300: y += 1")
+    answer = diagnose(task, TRAINS)
+    looked = answer["looked"].get("1.4.0", answer["looked"])
+    assert (answer.status, looked["steps"], looked["cut_short"]) == (1, 300, False), answer
 
 
-def test_a_hand_made_optimizer_is_stopped_too(atlas, project):
-    (project / "s.py").write_text(
-        "import torch\nwhile True: torch.ones(1, requires_grad=True).sum().backward()"
-    )
-    assert "stopped after 100 backward" in atlas("try", "s.py", torch="1.4.0").stdout
+def test_try_is_cut_short_after_ten_seconds_and_shows_progress(diagnose):
+    answer = diagnose("try", BACKWARD + "time.sleep(999)", as_json=False)
+    assert answer.status == 2
+    assert answer.words.startswith("Cut short on torch 1.4.0 after 1 backward pass and 0 optimizer")
+    assert "still running 10 s after its first backward pass" in answer.words
+    assert "torch 1.4.0: 1 backward pass and 0 optimizer steps after 10 s" in answer.stderr
 
 
-def test_a_script_that_misses_its_data_is_told_why(atlas, project):
-    (project / "s.py").write_text("open('notes.txt')")
-    done = atlas("try", "s.py", torch="1.4.0")
-    assert (done.returncode, "--here" in done.stdout) == (2, True)
-    done = atlas("try", "s.py", "--here", "--json", torch="1.4.0")
-    assert list(verdicts(done).values()) == ["no_error"]
+@pytest.mark.parametrize("task", ["explain", "compare"])
+def test_the_others_have_two_minutes(task):
+    assert "pass. [default: 120," in " ".join(run(*script_command(task, "-h")).stdout.split())
+
+
+@pytest.mark.parametrize(("write", "status"), [("", 2), ("y.data += 1", 1)])
+def test_a_cut_comes_first_and_only_a_finding_outweighs_it(diagnose, helper, write, status):
+    helper(write)
+    answer = diagnose("explain", TRAINS, "--seconds=2", as_json=False)
+    assert answer.status == status
+    assert answer.words.startswith("The script was cut short after ")
+    assert "No saved tensor was overwritten" not in answer.words
+
+
+@pytest.mark.parametrize("task", ["try", "explain"])
+def test_steps_are_the_users_choice_and_nothing_unwinds(diagnose, helper, task):
+    unwinds = "import atexit\natexit.register(print, 'unwound')\n"
+    answer = diagnose(task, unwinds + TRAINS, "--steps=3", as_json=False)
+    assert answer.status == 0, answer
+    assert "stopped at --steps, after 3 backward passes and 3 optimizer steps" in answer.words
+    assert "unwound" not in answer.stderr
+
+
+def test_to_end_lifts_the_limit(diagnose):
+    answer = diagnose("try", BACKWARD + "time.sleep(10.5)\n" + BACKWARD, "--to-end")
+    looked = answer["looked"]["1.4.0"]
+    assert (answer.status, looked["backward_passes"], looked["end"]) == (0, 2, "finished")
+
+
+@pytest.mark.parametrize(
+    ("start", "status", "words"),
+    [
+        (
+            "",
+            0,
+            "no torch.optim optimizer, so --steps stopped it by its backward passes, after 100",
+        ),
+        ("unused = torch.optim.SGD([x], lr=1)", 2, "its optimizer took no more steps"),
+    ],
+)
+def test_steps_that_never_come(diagnose, start, status, words):
+    text = f"import torch\nx = torch.ones(1, requires_grad=True)\n{start}\nwhile True: x.backward()"
+    answer = diagnose("try", text, "--steps=5")
+    assert (answer.status, words in answer.words) == (status, True), answer
+
+
+def test_a_busy_script_is_not_hung_and_nor_is_one_with_a_busy_child(diagnose):
+    spin = "import time\nend = time.time() + 2.5\nwhile time.time() < end: pass\n"
+    text = f"{spin}import subprocess, sys\nsubprocess.call([sys.executable, '-c', {spin!r}])\n"
+    assert diagnose("try", text + BACKWARD, "--timeout=2").status == 0
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (None, "no file named s.py"),
         ("def f(:", "does not parse"),
-        ("import os, time\nos.system('sleep 999 &')\ntime.sleep(999)", "without a backward pass"),
+        ("import os, time\nos.system('sleep 999 &')\ntime.sleep(999)", "taken to be hung"),
         ("import ctypes\nctypes.string_at(0)", "SIGSEGV"),
+        ("import torch", "no backward pass"),
         (
             "import argparse\np = argparse.ArgumentParser()\np.add_argument('x')\np.parse_args()",
             "required: x",
         ),
     ],
 )
-@pytest.mark.parametrize(("task", "torch"), [("try", "1.4.0"), ("explain", "latest")])
-def test_a_script_that_cannot_run(atlas, project, task, torch, text, words):
-    if text:
-        (project / "s.py").write_text(text)
-    done = atlas(
-        task, "s.py", "--timeout=2" if "sleep" in (text or "") else "--steps=1", torch=torch
-    )
-    assert done.returncode == 2
-    assert words in " ".join((done.stdout + done.stderr).split())
+@pytest.mark.parametrize("task", ["try", "explain"])
+def test_a_script_that_cannot_be_checked(diagnose, task, text, words):
+    answer = diagnose(task, text, "--timeout=2" if "sleep" in text else "--steps=1", as_json=False)
+    assert answer.status == 2
+    assert words in answer.words + answer.stderr
 
 
-def test_older_releases_are_told_so(atlas, old_python):
-    for chosen in ("--torch=1.12", f"--python={old_python}"):
-        done = atlas("explain", "train.py", chosen, torch=None)
-        assert (done.returncode, "needs torch 1.13 or later" in done.stderr) == (2, True)
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("explain missing.py", "no file named missing.py"),
+        ("explain s.py --torch=1.12", "needs torch 1.13 or later"),
+        ("explain s.py --python={old}", "needs torch 1.13 or later"),
+        ("compare s.py s.py --torch=1.4 --torch=latest", "runs on one torch"),
+        ("explain s.py --python={old} --python={old}", "runs on one torch"),
+        ("explain s.py --python={old} --torch=latest", "runs on one torch"),
+        ("try s.py --steps=1 --steps=2", "given twice"),
+        ("try s.py --steps=1 --to-end", "--to-end sets no limit"),
+        ("try s.py --torch=1.4 --python={old} --with=einops", "pinned releases only"),
+        ("try s.py --bisect --python={old}", "Leave out --python"),
+        ("explain torchrun -- s.py", "are not supported"),
+    ],
+)
+def test_no_option_is_dropped_in_silence(old_python, project, arguments, words):
+    (project / "s.py").write_text(BACKWARD)
+    given = [word.format(old=old_python) for word in arguments.split()]
+    done = run(*script_command(*given), cwd=project)
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
 
 
-def test_ctrl_c_runs_none_of_the_scripts_saving_code(landmark, project, traces):
-    before, torch = snapshot(project), f"--torch={landmark('latest').name}"
-    arguments = (*COMMAND, "explain", "train.py", torch, "--steps=9999999")
-    running = start(*arguments, cwd=project, env=traces.variables)
-    line_with("arguments:", running.stderr)
+def test_here_runs_one_release_at_a_time(diagnose):
+    holds_a_port = """
+import socket
+server = socket.socket(socket.AF_UNIX)
+server.bind("\\0" + os.environ["TRACED_BY"][-60:])
+time.sleep(1.5)
+"""
+    answer = diagnose("try", BACKWARD + holds_a_port, "--torch=1.7.1", "--here")
+    assert (answer.status, len(answer["cells"])) == (0, 2), answer
+
+
+def test_findings_come_at_once_and_ctrl_c_gives_them(landmark, project, helper, traces):
+    helper("y.data += 1")
+    (project / "s.py").write_text(TRAINS)
+    command = script_command("explain", "s.py", f"--torch={landmark('latest').name}", "--json")
+    running = start(*command, "--to-end", cwd=project, env=traces.variables)
+    assert "helper.py:4" in line_with("Found so far", running.stderr)
     running.send_signal(signal.SIGINT)
-    assert finish(running).returncode == 130
+    answer = Answer(finish(running))
+    assert (answer.status, answer.writes) == (130, [("silent", "y.data += 1")])
+    assert (answer["looked"]["end"], "Ctrl-C" in answer["notes"][0]) == ("interrupted", True)
+    assert not traces.workers()
+
+
+def test_ctrl_c_gives_the_releases_that_try_has_done(landmark, project, traces):
+    (project / "s.py").write_text(BACKWARD + "if torch.__version__ < '1.5': time.sleep(999)")
+    releases = [f"--torch={landmark(version).name}" for version in ("1.4.0", "1.7.1")]
+    command = script_command("try", "s.py", *releases, "--to-end", "--json")
+    running = start(*command, cwd=project, env=traces.variables)
+    line_with("torch 1.7.1: done", running.stderr)
+    running.send_signal(signal.SIGINT)
+    answer = Answer(finish(running))
+    assert (answer.status, [cell["torch"] for cell in answer["cells"]]) == (130, ["1.7.1"])
+    assert answer["notes"][0] == "Cut short by Ctrl-C."
     traces.assert_none()
-    (project / "draft").unlink(missing_ok=True)
-    assert snapshot(project) == before

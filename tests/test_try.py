@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import command, snapshot, verdicts
+from support import run, script_command, snapshot, verdicts
 
 from harness.environments.cache import cache_folder, remove
 from harness.scripts.bisecting import next_to_try
@@ -28,7 +28,7 @@ def attempt(landmark, tmp_path):
 
     def tried(text, *arguments, **options):
         (tmp_path / "a|b.py").write_text(text, encoding="utf-8")
-        return command("try", "a|b.py", *releases, *arguments, cwd=tmp_path, **options)
+        return run(*script_command("try", "a|b.py", *releases, *arguments), cwd=tmp_path, **options)
 
     return tried
 

@@ -94,6 +94,42 @@ def test_rounding_in_a_gradient_that_should_be_zero_is_not_wrong(cells_for):
     assert [cell.verdict for cell in cells.values()] == ["ok", "ok"]
 
 
+@pytest.mark.parametrize("small", [5e-6, 1e-10])
+@pytest.mark.parametrize(
+    ("returned", "message"), [("-SMALL", "b is off by 200%"), ("None", "b is missing")]
+)
+def test_a_small_gradient_is_judged_by_its_own_size(cells_for, small, returned, message):
+    with_small = 'return {{"x": good["x"].float(), "b": {}}}'.format
+    cell = cells_for(
+        broken=with_small(returned),
+        reference=with_small("SMALL"),
+        top=f"SMALL = torch.full([3], {small}).float()",
+    )["broken"]
+    assert (cell.verdict, cell.message[: len(message)]) == ("wrong_gradient", message)
+
+
+NORMALISED = """
+def normalised(scale):
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).float()
+    (net(torch.randn(16, 4).float()).exp().sum() * scale).backward()
+    return {"weight": net[0].weight.grad / scale, "bias": net[0].bias.grad / scale}
+"""
+
+
+def test_a_float32_gradient_of_pure_rounding_is_measured_and_not_wrong(cells_for):
+    cells = cells_for(
+        broken="return normalised(3)", reference="return normalised(1)", top=NORMALISED
+    )
+    assert cells["broken"].verdict == "ok"
+
+
+def test_a_gradient_in_any_sparse_layout_is_judged(landmark, tmp_path):
+    matrix = 'return {"x": torch.eye(2)'
+    case = write_case(tmp_path, broken=matrix + ".to_sparse_csr()}", reference=matrix + "}")
+    with Runner(landmark("latest")) as runner:
+        assert runner.run(load_case(case))["broken"].verdict == "ok"
+
+
 def test_a_release_outside_the_cases_needs_is_unsupported(cells_for):
     assert cells_for(metadata='"needs": ">=99"')["broken"].verdict == "unsupported"
     assert cells_for(metadata='"needs": ">=1.4"')["broken"].verdict == "ok"

@@ -1,13 +1,16 @@
 """`try`, `explain` and `compare`."""
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from harness.commands.options import json_option, python_option, torch_option
+from harness.errors import BadInput
 from harness.views import screen
 
 if TYPE_CHECKING:
@@ -16,35 +19,39 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 PATH = click.Path(path_type=Path)
 
+# How long a script runs after its first backward pass, unless the user says how far to look.
+SECONDS, SECONDS_ON_EACH_RELEASE = 120, 10
+
+
+def _once(_: click.Context, option: click.Parameter, values: tuple[int, ...]) -> int | None:
+    """Click would keep the last value, and drop the others without a word."""
+    if len(set(values)) > 1:
+        raise click.BadParameter("it was given twice.", param=option)
+    return values[0] if values else None
+
+
+def _number_option(name: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    kind = click.IntRange(1)
+    return click.option(name, type=kind, multiple=True, callback=_once, metavar=metavar, help=help)
+
+
 here_option = click.option(
-    "--here", is_flag=True, help="Run where you stand, one at a time, and not in a scratch folder."
+    "--here", is_flag=True, help="Run one at a time, for a script that needs a port or a GPU alone."
 )
-one_torch_option = click.option("--torch", metavar="V", help="Use this pinned release.")
+one_torch_option = click.option(
+    "--torch", "torches", multiple=True, metavar="V", help="Use this pinned release."
+)
 one_python_option = click.option(
-    "--python", metavar="PATH", help="Use this interpreter. [default: the `python` on PATH]"
+    "--python",
+    "pythons",
+    multiple=True,
+    metavar="PATH",
+    help="Use this interpreter. [default: the `python` on PATH]",
 )
 
 
-def script_options(command: Command) -> Command:
-    for option in (
-        click.argument("arguments", nargs=-1, metavar="[-- ARGS]"),
-        json_option,
-        click.option(
-            "--timeout",
-            type=click.IntRange(1),
-            default=120,
-            show_default=True,
-            metavar="SECONDS",
-            help="Give up after this long without a backward pass or a step.",
-        ),
-        click.option(
-            "--steps",
-            type=click.IntRange(1),
-            default=20,
-            show_default=True,
-            metavar="N",
-            help="Stop once an optimizer has taken this many steps.",
-        ),
+def script_options(seconds: int) -> Callable[[Command], Command]:
+    options = [
         click.option(
             "--with",
             "extras",
@@ -52,15 +59,54 @@ def script_options(command: Command) -> Command:
             metavar="PACKAGE",
             help="Add a package beside a pinned release. Repeatable.",
         ),
-    ):
-        command = option(command)
-    return command
+        click.option("--to-end", is_flag=True, help="Let it run until it ends or raises."),
+        _number_option("--steps", "N", "Stop once an optimizer has taken this many steps."),
+        _number_option(
+            "--seconds",
+            "N",
+            f"Cut it short this long after its first backward pass. [default: {seconds}, and no "
+            "limit with --steps]",
+        ),
+        _number_option(
+            "--timeout", "SECONDS", f"Take it for hung after this long idle. [default: {SECONDS}]"
+        ),
+        click.option(
+            "--write",
+            is_flag=True,
+            help="Run it as plain Python would. It can then overwrite or delete your files, and a "
+            "run that is stopped early leaves them half done.",
+        ),
+        json_option,
+        click.argument("arguments", nargs=-1, metavar="[-- ARGS]"),
+    ]
+    return lambda command: functools.reduce(lambda it, option: option(it), options[::-1], command)
 
 
-def _script(path: Path, **settings: Any) -> "Script":
-    from harness.scripts.script import Script, checked_path
+@dataclass(frozen=True)
+class Request:
+    """The options that all three share."""
 
-    return Script(checked_path(path), **settings)
+    arguments: tuple[str, ...]
+    to_end: bool
+    steps: int | None
+    seconds: int | None
+    timeout: int | None
+    write: bool
+
+    def __post_init__(self) -> None:
+        if self.to_end and (self.steps or self.seconds):
+            raise BadInput("--to-end sets no limit, so give it without --steps and --seconds.")
+
+    def scripts(self, paths: Sequence[Path], usual_seconds: int) -> list["Script"]:
+        """Also says what protects the user's files, or asks whether to go on without."""
+        from harness.protection.choosing import choose_protection
+        from harness.protection.stage import Places
+        from harness.scripts.script import Script
+
+        protection = choose_protection(Places.of(paths[0], self.arguments), self.write)
+        seconds = self.seconds or (None if self.to_end or self.steps else usual_seconds)
+        limits = (self.steps, seconds, self.timeout or SECONDS)
+        return [Script(path, self.arguments, protection, *limits) for path in paths]
 
 
 @click.command("try")
@@ -69,26 +115,29 @@ def _script(path: Path, **settings: Any) -> "Script":
 @python_option
 @click.option("--bisect", is_flag=True, help="Find a boundary among --torch, or among all.")
 @here_option
-@script_options
+@script_options(SECONDS_ON_EACH_RELEASE)
 def try_(
     path: Path,
     ranges: tuple[str, ...],
     pythons: tuple[str, ...],
     bisect: bool,
+    here: bool,
     extras: tuple[str, ...],
     as_json: bool,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Run your script on several releases, and say where it raises."""
     from harness.environments.targets import choose_targets
+    from harness.scripts.script import checked_path
     from harness.scripts.trial_view import trial_json, trial_lines
-    from harness.scripts.trying import Trial
+    from harness.scripts.trying import Trial, check_targets
 
-    trial = Trial(_script(path, **settings), extras)
-    if bisect:
-        trial.bisect(choose_targets(ranges or ["all"], pythons))
-    else:
-        trial.run_all(choose_targets(ranges, pythons))
+    request, path = Request(**options), checked_path(path)
+    targets = choose_targets(ranges or ["all"] * bisect, pythons)
+    check_targets(targets, path, extras, bisect)
+    (script,) = request.scripts([path], SECONDS_ON_EACH_RELEASE)
+    trial = Trial(script, extras, one_at_a_time=here or not script.protection.build)
+    (trial.bisect if bisect else trial.run_all)(targets)
     screen.echo(trial_json(trial) if as_json else "\n".join(trial_lines(trial)))
     sys.exit(trial.status)
 
@@ -97,41 +146,44 @@ def try_(
 @click.argument("path", metavar="SCRIPT", type=PATH)
 @one_torch_option
 @one_python_option
-@script_options
+@script_options(SECONDS)
 def explain(
     path: Path,
-    torch: str | None,
-    python: str | None,
+    torches: tuple[str, ...],
+    pythons: tuple[str, ...],
     extras: tuple[str, ...],
     as_json: bool,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Name the line that overwrites a saved tensor, even where nothing raises.
 
-    It runs your script once, where you stand, and needs torch 1.13 or later.
+    It runs your script and discards what that writes. It needs torch 1.13 or later.
     """
     from harness.scripts.explaining import explain
     from harness.scripts.hosts import one_host
+    from harness.scripts.script import checked_path
 
-    script = _script(path, here=True, **settings)
-    found = explain(script, one_host("explain", [script], torch, python, extras))
+    request, paths = Request(**options), [checked_path(path)]
+    host = one_host("explain", paths, torches, pythons, extras)
+    (script,) = request.scripts(paths, SECONDS)
+    found = explain(script, host)
     screen.echo(found.as_json() if as_json else "\n".join(found.lines()).rstrip())
     sys.exit(found.status)
 
 
 @click.command()
-@click.argument("paths", nargs=2, metavar="BEFORE AFTER", type=PATH)
+@click.argument("given", nargs=2, metavar="BEFORE AFTER", type=PATH)
 @one_torch_option
 @one_python_option
-@here_option
-@script_options
+@click.option("--here", is_flag=True, expose_value=False, help="Take turns, as the two always do.")
+@script_options(SECONDS)
 def compare(
-    paths: tuple[Path, Path],
-    torch: str | None,
-    python: str | None,
+    given: tuple[Path, Path],
+    torches: tuple[str, ...],
+    pythons: tuple[str, ...],
     extras: tuple[str, ...],
     as_json: bool,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Say whether a fix changes the gradients that your optimizers apply.
 
@@ -139,8 +191,10 @@ def compare(
     """
     from harness.scripts.comparing import Comparer
     from harness.scripts.hosts import one_host
+    from harness.scripts.script import checked_path
 
-    before, after = scripts = [_script(path, **settings) for path in paths]
-    found = Comparer(one_host("compare", scripts, torch, python, extras)).compare(before, after)
+    request, paths = Request(**options), list(map(checked_path, given))
+    host = one_host("compare", paths, torches, pythons, extras)
+    found = Comparer(host, *request.scripts(paths, SECONDS)).compare()
     screen.echo(found.as_json() if as_json else "\n".join(found.lines()).rstrip())
     sys.exit(found.status)

@@ -13,6 +13,11 @@ from harness.machine import processes
 from harness.releases import Release, identify, source_commit
 
 START_SECONDS = 300  # a first import from a slow disk, without bytecode
+# An optimizer imports much more of torch. A protected script cannot leave the bytecode for that.
+FIRST_USE = (
+    "import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step(); "
+    "print('torch', torch.__version__)"
+)
 OWN_INSTALL = "own install"
 USER_SETTINGS = ("PYTHON", "PYTORCH", "TORCH")  # PYTHONPATH, for one, may hold another torch
 # With its whole heap in huge pages, a loaded 2.x forks in a third of the time.
@@ -45,7 +50,7 @@ class Environment:
 
     def verify(self, release: Release) -> None:
         """Raise Fault unless torch imports and is `release`."""
-        command = [str(self.python), "-c", "import torch; print('torch', torch.__version__)"]
+        command = [str(self.python), "-c", FIRST_USE]
         try:
             empty = processes.scratch_folder()
             done = processes.run(command, self.variables("cpu"), empty, seconds=START_SECONDS)

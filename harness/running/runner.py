@@ -1,6 +1,7 @@
 """Runs cases on one target. nox, pytest and the command all come through here."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -14,7 +15,13 @@ from harness.releases import identify, numbers, source_commit
 from harness.results.cells import SOURCE_BUILD, Build, Cell, NotRun, Verdict
 from harness.running.options import Options
 from harness.running.process import WorkerProcess
-from harness.running.verdicts import Outcome, accept_reference, is_own_death, judge
+from harness.running.verdicts import (
+    Outcome,
+    accept_reference,
+    is_own_death,
+    judge,
+    measured_rounding,
+)
 from harness.worker.channel import Message
 
 RECORDED_SEED = 0
@@ -115,10 +122,15 @@ class Runner:
                     replies |= self._ask(job, variants[position:])
                 if "exit" in replies[variant] and is_own_death(replies[variant]["exit"]):
                     replies[variant] = self._ask_alone(job, variant)
-                outcomes[variant] = judge(replies[variant], reference, device)
+                rounding = functools.partial(self._rounding, job, variant)
+                outcomes[variant] = judge(replies[variant], reference, device, rounding)
             except Fault as fault:
                 outcomes[variant] = fault
         return outcomes
+
+    def _rounding(self, job: Message, variant: str) -> dict[str, float]:
+        again = {**job, "reround": True, "trace": ""}
+        return measured_rounding(self._ask(again, [name])[name] for name in ("reference", variant))
 
     def _ask(self, job: Message, functions: Sequence[str]) -> Message:
         """Replies by function, up to and including the first that ends the job's process."""

@@ -1,21 +1,21 @@
 """Judges what a variant did against what the reference returned."""
 
+import functools
 import math
 import re
 import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import Fault
 from harness.results.cells import Verdict
-from harness.worker.channel import INPLACE_ERROR, REFUSED_WRITE, Message
+from harness.worker.channel import INPLACE_ERROR, NATIVE_FRAMES, Message, speaks_of_a_write
+from harness.worker.rounding import TOLERANCES, error_of, may_be_rounding
 
 Gradients = dict[str, dict[str, Any]]
 
-# Largest difference allowed, as a share of the gradient's largest entry.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 5e-2, "bfloat16": 1e-1}
-# A gradient that should be zero holds only rounding. Measure it against the others.
-SMALLEST_SCALE = 1e-2
 MAX_MESSAGE = 1000
 
 # These say something of the machine, and nothing of the variant.
@@ -61,8 +61,25 @@ def accept_reference(reply: Message, device: str) -> Gradients:
     return gradients
 
 
-def judge(reply: Message, reference: Gradients, device: str) -> Outcome:
-    """Raises Fault where the reply says nothing about the variant."""
+def measured_rounding(replies: Iterable[Message]) -> dict[str, float]:
+    """How far each gradient moved at most, when the functions that return it were re-rounded."""
+    rounding: dict[str, float] = defaultdict(float)
+    for reply in replies:
+        _check_ran(reply)
+        for again in reply.get("rerounded", []):
+            for name in again.keys() & reply.get("gradients", {}).keys():
+                moved = _difference(again[name], reply["gradients"][name])
+                rounding[name] = max(rounding[name], moved if math.isfinite(moved) else 0)
+    return rounding
+
+
+def judge(
+    reply: Message,
+    reference: Gradients,
+    device: str,
+    rounding: Callable[[], dict[str, float]] = dict,
+) -> Outcome:
+    """Raises Fault where the reply says nothing about the variant. `rounding` costs a run."""
     if "exit" in reply:
         if not is_own_death(reply["exit"]):
             raise Fault(describe_death(reply["exit"]))
@@ -77,12 +94,12 @@ def judge(reply: Message, reference: Gradients, device: str) -> Outcome:
         inplace = "RuntimeError" in error["types"] and INPLACE_ERROR in error["text"]
         verdict = Verdict.INPLACE_ERROR if inplace else Verdict.OTHER_ERROR
         return Outcome(verdict, message, detected_in=error.get("detected_in", ""))
-    return _compare(_checked_gradients(reply, device), reference)
+    return _compare(_checked_gradients(reply, device), reference, rounding)
 
 
 def is_about_a_write(verdict: Verdict, message: str) -> bool:
-    refused = message.startswith("RuntimeError") and re.search(REFUSED_WRITE, message)
-    return verdict == Verdict.INPLACE_ERROR or (verdict == Verdict.OTHER_ERROR and bool(refused))
+    refused = message.startswith("RuntimeError") and speaks_of_a_write(message)
+    return verdict == Verdict.INPLACE_ERROR or (verdict == Verdict.OTHER_ERROR and refused)
 
 
 def is_own_death(status: int) -> bool:
@@ -99,7 +116,7 @@ def _signal_name(number: int) -> str:
 
 def describe_error(error: Message) -> str:
     """The message without what differs between machines: C++ frames, folders and addresses."""
-    text = re.split(r"\n(?:Exception raised from|frame #\d|C\+\+ Captured)", error["text"])[0]
+    text = re.split(NATIVE_FRAMES, error["text"])[0]
     text = text[: 4 * MAX_MESSAGE]
     text = re.sub(r"""(?<=['"])/[^'"\n]*/(?=[^'"/\n]+['"])""", "", text)  # may hold spaces
     text = re.sub(r"(?<![\w:/.])(?:/[\w.+@~-]+)+/(?=\w)", "", text)
@@ -128,28 +145,39 @@ def _checked_gradients(reply: Message, device: str) -> Gradients:
     return gradients
 
 
-def _compare(gradients: Gradients, reference: Gradients) -> Outcome:
+def _difference(one: Message, other: Message) -> float:
+    pairs = zip(one["values"], other["values"], strict=False)
+    return max((float(abs(a - b)) for a, b in pairs), default=0.0)
+
+
+def _compare(
+    gradients: Gradients, reference: Gradients, rounding: Callable[[], dict[str, float]]
+) -> Outcome:
     if unchecked := sorted(gradients.keys() - reference.keys()):
         raise Fault(f"the reference has no gradient for {', '.join(unchecked)}")
-    tolerance = max(TOLERANCES[g["dtype"]] for g in (*gradients.values(), *reference.values()))
     scales = {name: max(map(abs, g["values"]), default=0.0) for name, g in reference.items()}
-    floor = SMALLEST_SCALE * max(scales.values())
+    largest, rounding = max(scales.values()), functools.cache(rounding)
+
+    def error(name: str, difference: float, dtype: str) -> float:
+        found = error_of(difference, scales[name], dtype, 0, largest)
+        if found and may_be_rounding(difference, dtype, largest):
+            return error_of(difference, scales[name], dtype, rounding().get(name, 0), largest)
+        return found
 
     wrong: dict[str, float | str] = {}
     for name, expected in sorted(reference.items()):
         actual = gradients.get(name)
         if actual is None:
-            if scales[name] > tolerance * floor:
+            if error(name, scales[name], expected["dtype"]):
                 wrong[name] = "missing"
         elif actual["shape"] != expected["shape"]:
             wrong[name] = "of the wrong shape"
         elif not all(map(math.isfinite, actual["values"])):
             wrong[name] = "not finite"
         else:
-            pairs = zip(actual["values"], expected["values"], strict=True)
-            error = max((abs(a - b) for a, b in pairs), default=0.0) / max(scales[name], floor)
-            if error > tolerance:
-                wrong[name] = float(f"{min(error, 1e300):.2g}")
+            coarser = max(actual["dtype"], expected["dtype"], key=TOLERANCES.__getitem__)
+            if share := error(name, _difference(actual, expected), coarser):
+                wrong[name] = float(f"{min(share, 1e300):.2g}")
     if not wrong:
         return Outcome(Verdict.OK)
     name, worst = max(wrong.items(), key=lambda w: math.inf if isinstance(w[1], str) else w[1])

@@ -1,23 +1,24 @@
 """`inplace-atlas explain`: the line that saved a tensor, and the line that overwrote it."""
 
 import json
-import linecache
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 from harness.cases.mechanisms import MECHANISMS
-from harness.cases.source import shortened
 from harness.errors import Fault
 from harness.lookup.answering import mechanism_lines
+from harness.progress import say
 from harness.report import Status
 from harness.results.cells import Verdict
 from harness.running.verdicts import Outcome, is_about_a_write
 from harness.scripts.diagnosis import mechanism_of
-from harness.scripts.hosts import Host, outcome_or_fault
-from harness.scripts.running import Run
+from harness.scripts.extent import Extent, discarded, discarded_notes
+from harness.scripts.hosts import Host
+from harness.scripts.outcomes import blind_spots, notes_of, outcome_or_fault
+from harness.scripts.places import at, place_of
+from harness.scripts.run import Run
+from harness.scripts.running import Task
 from harness.scripts.script import Script
 from harness.views.screen import Text, wrapped
 from harness.worker.channel import Message
@@ -27,7 +28,6 @@ HEADLINES = {
     "silent": "{} is overwritten unnoticed, and backward uses the new values: a WRONG GRADIENT.",
     "refused": "{} is written to in place, and torch refuses the write.",
 }
-CALLERS_SHOWN = 3
 UNSEEN = (
     "Torch raised an in-place error for a tensor that `explain` did not see being saved or "
     "written. That happens inside torch.func and in threads that the script starts."
@@ -35,11 +35,21 @@ UNSEEN = (
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Look:
+    """One run of the script, and what it comes to."""
+
+    script: Script
     run: Run
-    outcome: Outcome | Fault
+
+    @cached_property
+    def outcome(self) -> Outcome | Fault:
+        return outcome_or_fault(self.run, self.script)
 
     @property
+    def extent(self) -> Extent:
+        return Extent.of(self.run)
+
+    @cached_property
     def findings(self) -> list[Message]:
         """A write whose line was found in a later step is not also listed without it."""
         found = self.run.findings
@@ -47,68 +57,142 @@ class Explanation:
         return [_described(f) for f in found if f["write"] or f["saved"] not in located]
 
     @property
-    def notes(self) -> list[str]:
+    def raises(self) -> bool:
         outcome = self.outcome
-        if isinstance(outcome, Fault):
-            ending = f"The script did not run to its end: {outcome}."
-        elif outcome.verdict == Verdict.NO_ERROR:
-            clean = not self.findings and self.run.counts["passes"]
-            start = "No saved tensor was overwritten" if clean else "The script raised nothing"
-            ending = f"{start}: {outcome.message}."
-        elif is_about_a_write(outcome.verdict, outcome.message):
-            seen = any(finding["kind"] != "silent" for finding in self.run.findings)
-            ending = "" if seen else f"{UNSEEN} {outcome.message}"
-        else:
-            ending = f"The script failed for another reason: {outcome.message}"
-        return [*self.run.notes, *filter(None, [ending])]
+        return isinstance(outcome, Outcome) and is_about_a_write(outcome.verdict, outcome.message)
+
+    @property
+    def failure(self) -> str:
+        if isinstance(self.outcome, Fault):
+            return f"{self.outcome}."
+        return "" if self.outcome.verdict == Verdict.NO_ERROR else self.outcome.message
+
+    @property
+    def is_clear(self) -> bool:
+        doubts = self.findings or self.failure or blind_spots(self.run) or self.extent.cut_short
+        return not doubts
+
+
+@dataclass(frozen=True)
+class Explanation:
+    eager: Look
+    compiled: Look | None = None  # if the script uses torch.compile
+
+    @property
+    def looks(self) -> list[Look]:
+        return [self.eager, *filter(None, [self.compiled])]
 
     @property
     def status(self) -> Status:
-        if self.findings:
+        if any(look.extent.end == "interrupted" for look in self.looks):
+            return Status.INTERRUPTED
+        if self.eager.findings:
             return Status.FINDING
-        ran = isinstance(self.outcome, Outcome) and self.outcome.verdict == Verdict.NO_ERROR
-        return Status.AS_EXPECTED if ran and self.run.counts["passes"] else Status.COULD_NOT
+        return Status.AS_EXPECTED if all(look.is_clear for look in self.looks) else Status.COULD_NOT
+
+    @property
+    def warnings(self) -> list[str]:
+        """What has to be said before anything else."""
+        named = zip(("The script", "The compiled run"), self.looks, strict=False)
+        return [f"{name} was {look.extent}." for name, look in named if look.extent.cut_short]
+
+    @property
+    def notes(self) -> list[str]:
+        eager, run = self.eager, self.eager.run
+        notes = [*self._conclusion(), *self._on_compiling()]
+        notes += dict.fromkeys(note for look in self.looks for note in notes_of(look.run))
+        torch = run.build.get("version")
+        if torch:
+            cut_short = eager.extent.cut_short
+            notes.append(
+                f"It ran on torch {torch}." if cut_short else f"On torch {torch}, {eager.extent}."
+            )
+        return notes + discarded_notes(run.changes)
+
+    def _conclusion(self) -> Iterator[str]:
+        eager = self.eager
+        if eager.raises:
+            if all(finding["kind"] == "silent" for finding in eager.findings):
+                yield f"{UNSEEN} {eager.failure}"
+        elif isinstance(eager.outcome, Fault):
+            yield f"The script did not run to its end: {eager.failure}"
+        elif eager.failure:
+            yield f"The script failed for another reason: {eager.failure}"
+        elif self.status == Status.AS_EXPECTED:
+            yield "No saved tensor was overwritten, as far as the script ran."
+        elif not eager.findings:
+            yield "Nothing was found in what could be checked, which is not an all-clear."
+
+    def _on_compiling(self) -> Iterator[str]:
+        eager, compiled = self.eager, self.compiled
+        if not compiled:
+            return
+        start = "The script uses torch.compile, so it ran twice: eagerly, and then compiled."
+        if compiled.raises and eager.raises:
+            yield f"{start} Both runs raise."
+        elif compiled.raises:
+            only = "The compiled run raises" if eager.failure else "Only the compiled code raises"
+            yield f"{start} {only}, and no line can be named inside it: {compiled.failure}"
+        elif compiled.failure:
+            yield f"{start} The compiled run failed: {compiled.failure}"
+        else:
+            which = (
+                "Only the eager run raises" if eager.raises else "The compiled run raised nothing"
+            )
+            yield (
+                f"{start} {which}. It had {compiled.extent.counts} compiled, in which only torch's "
+                "own check applies."
+            )
 
     def as_json(self) -> str:
-        torch = self.run.build.get("version", "")
-        return json.dumps({"findings": self.findings, "notes": self.notes, "torch": torch})
+        eager, compiled = self.eager, self.compiled
+        return json.dumps(
+            {
+                "findings": eager.findings,
+                "notes": [*self.warnings, *self.notes],
+                "torch": eager.run.build.get("version", ""),
+                "looked": asdict(eager.extent),
+                "compiled": compiled
+                and {"raises": compiled.raises, "looked": asdict(compiled.extent)},
+                "protection": eager.script.protection.name,
+                "discarded": discarded(eager.run.changes),
+            }
+        )
 
     def lines(self) -> Iterator[str]:
-        for finding in self.findings:
+        for warning in self.warnings:
+            yield Text(wrapped(warning) + "\n", "yellow", bold=True).styled()
+        for finding in self.eager.findings:
             yield from _finding_lines(finding)
         yield from map(wrapped, self.notes)
 
 
-def explain(script: Script, host: Host, echo: bool = True) -> Explanation:
-    run = host.run_with_hooks(script, {"task": "explain"}, echo)
-    return Explanation(run, outcome_or_fault(run, script))
+def explain(script: Script, host: Host) -> Explanation:
+    task = Task("explain", script.path.name, echo=True, on_finding=_announce)
+    eager = Look(script, host.run_with_hooks(script, task))
+    if not eager.run.compiles or eager.extent.end == "interrupted":
+        return Explanation(eager)
+    say(f"Running {script.path.name} again, this time with torch.compile")
+    return Explanation(eager, Look(script, host.run(script, replace(task, name="try"))))
+
+
+def _announce(finding: Message) -> None:
+    described = _described(finding)
+    write, saved = described["write"], described["saved"]
+    where = f"at {at(write)}" if write["file"] else "at a line that is not known yet"
+    what = f"what {at(saved)} saved" if saved["file"] else "a saved tensor"
+    say(wrapped(f"Found so far: {what} is overwritten unnoticed, {where}."))
 
 
 def _described(finding: Message) -> Message:
     write, mechanism = finding["write"] or {"site": [], "operation": ""}, mechanism_of(finding)
     return {
         **{key: finding[key] for key in ("kind", "name", "dtype", "shape")},
-        "saved": {**_place(finding["saved"]), "operation": finding["saved_by"]},
-        "write": {**_place(write["site"]), "operation": write["operation"]},
+        "saved": {**place_of(finding["saved"]), "operation": finding["saved_by"]},
+        "write": {**place_of(write["site"]), "operation": write["operation"]},
         "mechanism": mechanism,
         "fix": MECHANISMS[mechanism].fix,
     }
-
-
-def _place(site: Sequence[Sequence[object]]) -> Message:
-    """The user's innermost frame, the user's frames that led to it, and where it went on to."""
-    own = [_frame(frame) for frame in site if frame[3] == "user"]
-    deeper = list(takewhile(lambda frame: frame[3] != "user", site))
-    inside = [frame for frame in deeper if frame[3] == "library"][:1] or deeper[:1]
-    if not (own := own or list(map(_frame, inside))):
-        return {"file": None, "line": None}
-    return {**own[0], "callers": own[1 : 1 + CALLERS_SHOWN], "inside": list(map(_frame, inside))}
-
-
-def _frame(frame: Sequence[object]) -> Message:
-    file, line, function, _ = frame
-    source = linecache.getline(str(file), int(str(line))).strip()
-    return {"file": file, "line": line, "function": function, "source": source}
 
 
 def _finding_lines(finding: Message) -> Iterator[str]:
@@ -121,16 +205,11 @@ def _finding_lines(finding: Message) -> Iterator[str]:
                 yield "\nWritten by native code or another thread, at a line that was not found."
             continue
         by = f" by {place['operation']}" if place["operation"] else ""
-        yield Text(f"\n{label}{by}", bold=True).styled() + Text(f" at {_at(place)}").styled()
+        yield Text(f"\n{label}{by}", bold=True).styled() + Text(f" at {at(place)}").styled()
         yield Text(f"    {place['source']}").styled()
         for words, key in (("called from", "callers"), ("inside", "inside")):
             for frame in place[key]:
-                yield Text(f"  {words} {_at(frame)}: {frame['source']}", "bright_black").styled()
+                yield Text(f"  {words} {at(frame)}: {frame['source']}", "bright_black").styled()
     yield ""
     yield from mechanism_lines(finding["mechanism"], "Likely mechanism: ")
     yield ""
-
-
-def _at(frame: Message) -> str:
-    file = shortened(Path(frame["file"].rpartition(f"-packages{os.sep}")[2]))
-    return f"{file}:{frame['line']}"

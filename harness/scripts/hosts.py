@@ -3,18 +3,17 @@
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness.environments.environment import Environment
 from harness.environments.extras import extras_folder
 from harness.environments.targets import Download, PythonTarget, Target, choose_targets
 from harness.errors import BadInput, Fault
 from harness.releases import numbers
-from harness.running.verdicts import Outcome
-from harness.scripts.outcomes import outcome_of
-from harness.scripts.running import Run, run_script
-from harness.scripts.script import Script, check_syntax
-from harness.worker.channel import Message
+from harness.scripts.run import Run
+from harness.scripts.running import Task, run_script
+from harness.scripts.script import SEVERAL_RANKS, Script, check_syntax
 
 HOOKS_NEED = [1, 13]
 
@@ -34,13 +33,19 @@ class Host:
             variables["PYTHONPATH"] = str(extras_folder(target.release, environment, extras))
         return cls(environment, variables)
 
-    def run(self, script: Script, task: Message, echo: bool = False) -> Run:
-        return run_script(script, self.environment, self.variables, task, echo)
+    def run(self, script: Script, task: Task) -> Run:
+        run = run_script(script, self.environment, self.variables, task)
+        if "several_ranks" in run.end:
+            raise BadInput(f"{SEVERAL_RANKS}.")
+        return run
 
-    def run_with_hooks(self, script: Script, task: Message, echo: bool = False) -> Run:
-        run = self.run(script, {**task, "needs": HOOKS_NEED}, echo)
+    def run_with_hooks(self, script: Script, task: Task) -> Run:
+        try:
+            run = self.run(script, replace(task, needs=HOOKS_NEED))
+        except Fault as fault:
+            raise BadInput(f"{script.path.name}: {fault}.") from None
         if "too_old" in run.end:
-            raise BadInput(_too_old(task["task"], run.build["version"]))
+            raise BadInput(_too_old(task.name, run.end["too_old"]))
         if "no_torch" in run.end:
             raise BadInput(
                 f"{self.environment.python} cannot import torch ({run.end['no_torch']}). Name the "
@@ -57,22 +62,27 @@ def _too_old(task: str, version: str) -> str:
 
 
 def check_extras(targets: Sequence[Target], extras: Sequence[str]) -> None:
-    if extras and all(isinstance(target, PythonTarget) for target in targets):
+    if extras and any(isinstance(target, PythonTarget) for target in targets):
         raise BadInput(
-            "--with adds to a pinned release. Add --torch, or install it in your Python."
+            "--with adds to pinned releases only. Use it with --torch and without --python, or "
+            "install the package in your Python."
         )
 
 
 def one_host(
     task: str,
-    scripts: Sequence[Script],
-    torch: str | None,
-    python: str | None,
+    paths: Sequence[Path],
+    torches: Sequence[str],
+    pythons: Sequence[str],
     extras: Sequence[str],
 ) -> Host:
     """By default, the `python` that the user would get by typing it."""
-    if torch and python:
-        raise BadInput("Give --torch or --python, and not both.")
+    if len(torches) + len(pythons) > 1:
+        raise BadInput(
+            f"`{task}` runs on one torch, so give --torch or --python once, and not both. "
+            "`try` runs a script on several releases."
+        )
+    (torch,), (python,) = torches or [""], pythons or [""]
     own = python or ("python" if shutil.which("python") else "python3")
     target, *others = choose_targets([torch]) if torch else choose_targets(pythons=[own])
     if others:
@@ -81,18 +91,11 @@ def one_host(
     if not isinstance(target, PythonTarget):
         if list(numbers(target.name)[:2]) < HOOKS_NEED:
             raise BadInput(_too_old(task, target.name))
-        for script in scripts:
-            check_syntax(script.path)
+        for path in paths:
+            check_syntax(path)
         if (download := Download.of([target])).installs:
             download.announce(1)
     try:
         return Host.of(target, extras)
     except Fault as fault:
         raise BadInput(f"torch {target.name}: {fault}.") from None
-
-
-def outcome_or_fault(run: Run, script: Script) -> Outcome | Fault:
-    try:
-        return outcome_of(run, script)
-    except Fault as fault:
-        return fault

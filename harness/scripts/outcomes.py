@@ -1,54 +1,139 @@
-"""What a run of a script comes to."""
+"""What a run of a script comes to, and what keeps a clean one from being an all-clear."""
 
+import os
 import re
+import signal
+from collections.abc import Iterator
 
 from harness.environments.environment import last_line
 from harness.errors import Fault
+from harness.protection.choosing import RISK
+from harness.protection.kernel import FAILED
 from harness.results.cells import Verdict
-from harness.running.verdicts import Outcome, describe_error, judge
-from harness.scripts.running import Run
-from harness.scripts.script import Script
+from harness.running.verdicts import (
+    Outcome,
+    describe_death,
+    describe_error,
+    is_own_death,
+    judge,
+)
+from harness.scripts.extent import Extent, plural
+from harness.scripts.places import at, place_of
+from harness.scripts.run import Run
+from harness.scripts.script import SEVERAL_RANKS, Script
+from harness.worker.channel import INPLACE_ERROR, Message, speaks_of_a_write
 
-NO_BACKWARD = "it ended without a backward pass"
-MISSING_FILE = re.compile(r"No such file|not found|does not exist|Couldn't find", re.IGNORECASE)
+NO_BACKWARD = "It ran no backward pass, so there was nothing to check."
+ONE_RANK = "It ran as a single rank, so the bugs that need several ranks could not show."
+# How the kernel's refusals reach Python, from Python itself and from native libraries.
+REFUSED_FILE = re.compile(
+    r"Permission denied|Operation not permitted|Read-only file system|cross-device|resource busy"
+    r"|Value too large|cannot be opened|readonly database|unable to open database",
+    re.IGNORECASE,
+)
+NEEDS_A_LAUNCHER = re.compile(r"variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?RANK'$|^'WORLD_SIZE")
+
+
+def outcome_or_fault(run: Run, script: Script) -> Outcome | Fault:
+    try:
+        return outcome_of(run, script)
+    except Fault as fault:
+        return fault
 
 
 def outcome_of(run: Run, script: Script) -> Outcome:
     """Raises Fault where the run says nothing about the script."""
-    end, printed = run.end, run.printed.decode(errors="replace")
-    if "no_torch" in end or not run.build:
+    end, printed, extent = run.end, run.printed.decode(errors="replace"), Extent.of(run)
+    if end.get("exit") == FAILED and not run.followed:
+        raise Fault(f"it could not be started with your files protected: {last_line(printed)}")
+    if "no_torch" in end or not (run.build or extent.cut_short):
         raise Fault(f"it cannot import torch ({end.get('no_torch') or last_line(printed)})")
-    if "silent" in end:
-        raise Fault(
-            f"it ran for {end['silent']:g} s without a backward pass or a step, and was stopped. "
-            "If it needs longer, raise --timeout"
-        )
+    if writes := [it for it in run.uncaught.values() if is_write(it["error"])]:
+        return judge({"raised": writes[0]["error"]}, {}, "cpu")
+    if writes := [death for death in run.deaths if is_write(death)]:
+        return judge({"raised": writes[0]}, {}, "cpu")
     if error := end.get("raised"):
-        _check_could_start(error["types"], describe_error(error), script)
+        _check_could_run(error, printed, script)
         if "SystemExit" in error["types"]:
             said = last_line(printed) if error["text"].isdigit() else ""
             return Outcome(Verdict.OTHER_ERROR, f"{describe_error(error)} {said}".strip())
         return judge({"raised": error}, {}, "cpu")
     if end.get("exit"):
         return judge({**end, "printed": printed}, {}, "cpu")
-    return Outcome(Verdict.NO_ERROR, extent(run))
+    if death := next(_deaths(run), ""):
+        return Outcome(Verdict.OTHER_ERROR, death)
+    return Outcome(Verdict.NO_ERROR, str(extent))
 
 
-def _check_could_start(types: list[str], message: str, script: Script) -> None:
+def is_write(error: Message) -> bool:
+    return "RuntimeError" in error["types"] and speaks_of_a_write(error["text"])
+
+
+def _check_could_run(error: Message, printed: str, script: Script) -> None:
+    types, message = error["types"], describe_error(error)
     if "SyntaxError" in types:
         raise Fault(f"it does not parse there: {message}")
     if "ModuleNotFoundError" in types and "'torch." not in message:
-        raise Fault(f"{message}. Install it there, or add it to a pinned release with --with")
-    if not script.here and ("FileNotFoundError" in types or MISSING_FILE.search(message)):
+        ignored = ", which does not use PYTHONPATH," if os.environ.get("PYTHONPATH") else ""
         raise Fault(
-            f"{message}. It ran in an empty scratch folder, so that it overwrites nothing. Give it "
-            "absolute paths, or add --here to run it where you stand"
+            f"{message}. Install it there, or add it to a pinned release{ignored} with --with"
+        )
+    if NEEDS_A_LAUNCHER.search(error["text"]):
+        raise Fault(f"{message.rstrip('.')}. {SEVERAL_RANKS}")
+    # A child program, such as `cp`, names the file only in what it prints.
+    is_childs = {"CalledProcessError", "SystemExit", "AssertionError"} & set(types)
+    told = [*error["causes"].splitlines(), *(printed.splitlines()[-30:] if is_childs else [])]
+    if script.protection.build and (said := next(filter(REFUSED_FILE.search, told), "")):
+        place = place_of(error["site"])
+        where = f" at {at(place)} ({place['source']})" if place["file"] else ""
+        raise Fault(
+            f"it was stopped{where}, most likely for changing a file that is protected: "
+            f"{said.strip()[:300].rstrip('.')}. Nothing was changed. Give it a new place for its "
+            f"output, within the working folder. Or add --write, but {RISK}"
         )
 
 
-def extent(run: Run) -> str:
-    steps, passes = run.counts["steps"], run.counts["passes"]
-    if not passes:
-        return NO_BACKWARD
-    how = "was stopped" if run.end.get("stopped") else "ended"
-    return f"it {how} after {passes} backward pass(es) and {steps} optimizer step(s)"
+def _deaths(run: Run) -> Iterator[str]:
+    for death in run.deaths:
+        yield f"A {death['what']} died: {describe_error(death)}"
+    for pid, status in run.statuses.items():
+        # Pools and loaders end their workers with SIGTERM, and programs such as `git` often fail.
+        crashed = status < 0 and is_own_death(status)
+        if crashed or (pid in run.followed and status not in (0, -signal.SIGTERM)):
+            yield f"A child process died: {describe_death(status)}"
+
+
+def blind_spots(run: Run) -> list[str]:
+    """Each is a reason why a run that raised nothing is no all-clear."""
+    found = [_caught(error, times) for error, times in run.caught]
+    if not run.passes and Extent.of(run).end == "finished":
+        found.append(NO_BACKWARD)
+    if run.one_rank.get("launched"):
+        found.append(f"{ONE_RANK} Ranks from a launcher are not supported.")
+    if run.unfollowed - run.followed:
+        found.append(
+            "A child process used torch and could not be followed. That happens when it is "
+            "started with -I or -E, or with another PYTHONPATH."
+        )
+    if Extent.of(run).end == "finished" and run.training - run.statuses.keys():
+        found.append("A child process that trains was killed, or outlived the script.")
+    return found
+
+
+def notes_of(run: Run) -> list[str]:
+    is_by_choice = run.one_rank and not run.one_rank["launched"]
+    return [*blind_spots(run), *run.notes, *([ONE_RANK] if is_by_choice else [])]
+
+
+def _caught(raised: Message, times: int) -> str:
+    error, place = raised["error"], place_of(raised["site"])
+    where = f" at {at(place)}" if place["file"] else ""
+    if not is_write(error):
+        what = f"{plural(times, 'backward pass', 'es')}{where} failed ({describe_error(error)})"
+    elif INPLACE_ERROR not in error["text"]:
+        what = f"{plural(times, 'write')}{where} {'was' if times == 1 else 'were'} refused"
+    else:
+        write = place_of(((raised["finding"] or {}).get("write") or {}).get("site", []))
+        cause = f", for the write at {at(write)}" if write["file"] else ""
+        what = f"{plural(times, 'backward pass', 'es')}{where} raised the in-place error{cause}"
+    return f"{what}, and the script caught that and went on. What it skipped was not checked."

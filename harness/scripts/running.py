@@ -1,114 +1,153 @@
-"""Runs a script once, in a worker process of its own, and collects what that reports."""
+"""Runs a script once, in a protected process of its own, and collects what that reports."""
 
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from harness.environments.environment import Environment
 from harness.errors import Fault
 from harness.machine import processes
+from harness.machine.janitor import delete_tree
+from harness.protection.stage import Places, Stage
 from harness.running.process import PRINTED_BYTES, START_SCRIPT
+from harness.scripts.limits import Limits
+from harness.scripts.run import Run
 from harness.scripts.script import Script
 from harness.worker.channel import Message
+from harness.worker.scripts.report import COUNTS, MESSAGES
 
 CHECKS_A_SECOND = 50
 
 
-@dataclass
-class Run:
-    """`end` has one of: finished, stopped, raised, exit, silent, no_torch, too_old, unmatched."""
-
-    end: Message = field(default_factory=dict)
-    build: Message = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=lambda: {"steps": 0, "passes": 0})
-    notes: list[str] = field(default_factory=list)
-    findings: list[Message] = field(default_factory=list)
-    applied: list[Message] = field(default_factory=list)
-    printed: bytes = b""
-    device: str = "cpu"
-
-    def take(self, message: Message) -> None:
-        self.build = message.get("build", self.build)
-        self.device = message.get("device", self.device)
-        self.end = self.end or message.get("end", {})
-        counts = message.get("counts", {})
-        self.counts |= {name: max(count, self.counts[name]) for name, count in counts.items()}
-        self.applied += message.get("applied", [])
-        for key, known in (("note", self.notes), ("finding", self.findings)):
-            if key in message and message[key] not in known:  # each rank says the same
-                known.append(message[key])
+@dataclass(frozen=True)
+class Task:
+    name: str  # "try", "explain" or "compare"
+    label: str  # for the lines of progress
+    needs: Sequence[int] = ()  # the oldest torch
+    settings: Message | None = None
+    folders: Sequence[Path] = ()  # of ours, which the worker writes to
+    echo: bool = False  # what the script prints goes to our standard error
+    on_finding: Callable[[Message], None] = lambda _: None
 
 
 def run_script(
-    script: Script,
-    environment: Environment,
-    variables: Mapping[str, str],
-    task: Message,
-    echo: bool = False,
+    script: Script, environment: Environment, variables: Mapping[str, str], task: Task
 ) -> Run:
-    """With `echo`, what the script prints goes to our standard error."""
+    """Ctrl-C ends the run as any other limit does."""
     scratch, run = processes.scratch_folder(), Run()
-    report, job, aside, folder = (scratch / name for name in ("report", "job", "aside", "work"))
-    report.touch()
-    aside.mkdir()
-    folder.mkdir()
-    settings = {"script": script.path, "arguments": script.arguments, "steps": script.steps}
-    job.write_text(json.dumps({**task, **settings, "report": report, "aside": aside}, default=str))
+    report, protection = scratch / "report", script.protection
     try:
+        report.mkdir()
+        (report / MESSAGES).touch()
+        places = Places.of(script.path, script.arguments)
+        stage = protection.stage(places, variables, scratch, [report, *task.folders])
+        _write_job(job := report / "job", script, task, stage)
         process = processes.start(
-            [environment.python, START_SCRIPT, "scripts.main", job],
-            {**variables, "PYTHONUNBUFFERED": "1"},
-            None if script.here else folder,
+            [*stage.prefix, environment.python, START_SCRIPT, "scripts.main", job],
+            {**variables, **stage.variables, "PYTHONUNBUFFERED": "1"},
+            stage.cwd,
+            keep_tmpdir=True,
+            stdin=None if task.echo and not protection.build else subprocess.DEVNULL,
         )
     except OSError as error:
-        raise Fault(f"{environment.python} does not run: {error.strerror}") from None
-    assert process.stdin
-    process.stdin.close()
+        delete_tree(scratch)
+        raise Fault(f"it could not be started: {error}") from None
     readers = [
-        threading.Thread(target=_drain, args=[stream, run, echo], daemon=True)
+        threading.Thread(target=_drain, args=[stream, run, task.echo, stage.mirror], daemon=True)
         for stream in (process.stdout, process.stderr)
     ]
-    try:
-        for reader in readers:
-            reader.start()
-        with report.open("rb") as messages:
-            _follow(process, messages, run, script.timeout)
-    finally:
-        processes.kill(process)
-        processes.kill_group(process)
-        process.wait()
-        shutil.rmtree(scratch, ignore_errors=True)
+    with (report / MESSAGES).open("rb") as messages:
+        inbox = Inbox(messages, run, script, task, stage.mirror)
+        try:
+            for reader in readers:
+                reader.start()
+            _follow(process, inbox, Limits(script, process, scratch, task.label))
+        except KeyboardInterrupt:
+            run.take({"end": {"stopped": "interrupted"}})
+        finally:
+            processes.kill(process)
+            processes.kill_group(process)
+            process.wait()
+        inbox.read_counts()
+    run.training.discard(process.pid)
+    run.changes = list(stage.changes())
+    delete_tree(scratch)
     for reader in readers:
         reader.join(1)  # unless the script has left something running, which the janitor ends
     return run
 
 
-def _follow(process: subprocess.Popen[bytes], messages: IO[bytes], run: Run, limit: float) -> None:
-    silent_checks, rest = 0, b""
-    while not run.end:
+def _write_job(job: Path, script: Script, task: Task, stage: Stage) -> None:
+    described = {
+        "script": f"{stage.mirror}{script.path}",
+        "arguments": script.arguments,
+        "steps": script.steps,
+        "protection": script.protection.name,
+        "report": job.parent,
+        "task": task.name,
+        "needs": task.needs,
+        "settings": task.settings,
+    }
+    job.write_text(json.dumps(described, default=str))
+
+
+class Inbox:
+    """Brings what the script's processes have reported into its Run."""
+
+    def __init__(
+        self, messages: IO[bytes], run: Run, script: Script, task: Task, mirror: str
+    ) -> None:
+        self.run, self._messages, self._task, self._rest = run, messages, task, b""
+        self._mirror = json.dumps(mirror)[1:-1].encode()
+        self._is_protected = bool(script.protection.build)
+
+    def read(self) -> None:
+        *lines, self._rest = (self._rest + self._messages.read()).split(b"\n")
+        known = len(self.run.silent_findings)
+        for line in lines:
+            message = json.loads(line.replace(self._mirror, b""))
+            # With its real files at stake, a script is not stopped for a child's error.
+            if self._is_protected or "child_raised" not in message.get("end", {}):
+                self.run.take(message)
+        for finding in self.run.silent_findings[known:]:
+            self._task.on_finding(finding)
+        self.read_counts()
+
+    def read_counts(self) -> None:
+        """Ranks repeat each other's steps, so the process that got furthest counts."""
+        for path in Path(self._messages.name).parent.glob("*.counts"):
+            if len(content := path.read_bytes()) == COUNTS.size:
+                passes, steps = COUNTS.unpack(content)
+                self.run.passes = max(self.run.passes, passes)
+                self.run.steps = max(self.run.steps, steps)
+                self.run.training.add(int(path.stem))
+
+
+def _follow(process: subprocess.Popen[bytes], inbox: Inbox, limits: Limits) -> None:
+    run = inbox.run
+    while not run.end or run.end.get("unwinds"):
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(1 / CHECKS_A_SECOND)
-        *lines, rest = (rest + messages.read()).split(b"\n")
-        for line in lines:
-            run.take(json.loads(line))
-        # Counted, not read off a clock: time spent suspended is not the script's.
-        silent_checks = 0 if lines else silent_checks + 1
+        inbox.read()
         if process.returncode is not None:
             run.take({"end": {"exit": process.returncode}})
-        elif silent_checks > limit * CHECKS_A_SECOND:
-            run.take({"end": {"silent": limit}})
+            return
+        if reason := limits.reason_to_stop(run):
+            run.take({"end": {"stopped": reason}})
+            return
 
 
-def _drain(stream: IO[bytes], run: Run, echo: bool) -> None:
+def _drain(stream: IO[bytes], run: Run, echo: bool, mirror: str) -> None:
     with stream:
         while piece := os.read(stream.fileno(), 65536):
+            piece = piece.replace(os.fsencode(mirror), b"")
             run.printed = (run.printed + piece)[-PRINTED_BYTES:]
             if echo:
                 sys.stderr.buffer.write(piece)

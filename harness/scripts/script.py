@@ -8,28 +8,37 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import BadInput
+from harness.protection.choosing import Protection
 
 MAX_SCRIPT_BYTES = 10_000_000
+LAUNCHERS = {"accelerate", "deepspeed", "mpiexec", "mpirun", "srun", "torchrun"}
+SEVERAL_RANKS = (
+    "Ranks that a launcher such as torchrun starts are not supported, and a run as one rank would "
+    "hide the bugs that need several. Ranks from torch.multiprocessing.spawn are followed"
+)
 
 
 @dataclass(frozen=True)
 class Script:
     path: Path
     arguments: Sequence[str]
-    steps: int
-    timeout: float  # seconds without a backward pass or a step
-    here: bool  # run where the user stands, and not in a scratch folder
+    protection: Protection
+    steps: int | None
+    seconds: float | None  # after its first backward pass
+    timeout: float  # seconds in which it does nothing at all
 
 
 def checked_path(given: Path) -> Path:
     """Raises BadInput for what no release could run, before any is installed."""
+    if given.name in LAUNCHERS:
+        raise BadInput(f"{SEVERAL_RANKS}.")
     if not given.is_file():
         raise BadInput(f"There is no file named {given}. Give the path of a Python script.")
     if given.stat().st_size > MAX_SCRIPT_BYTES:
         raise BadInput(f"{given} is over {MAX_SCRIPT_BYTES:,} bytes, and so is no script.")
     if given.suffix == ".ipynb":
         raise BadInput(f"{given} is a notebook. Export it first: jupyter nbconvert --to script")
-    return Path(os.path.normpath(given.absolute()))
+    return Path(os.path.realpath(given.parent), given.name)
 
 
 def check_syntax(path: Path) -> None:

@@ -2,99 +2,151 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from harness.environments.targets import PythonTarget, ReleaseTarget, Target
 from harness.errors import BadInput, Fault, Unavailable
 from harness.machine.capacity import in_parallel
 from harness.progress import say
+from harness.protection.stage import Change
 from harness.releases import identify, numbers
 from harness.report import Status
 from harness.results.cells import Cell, NotRun, Verdict
 from harness.running.matrix import before_installing
 from harness.running.runner import describe_build
-from harness.running.verdicts import is_about_a_write
+from harness.running.verdicts import Outcome, is_about_a_write
 from harness.scripts.bisecting import next_to_try
+from harness.scripts.extent import CUTS, Extent
 from harness.scripts.hosts import Host, check_extras
-from harness.scripts.outcomes import NO_BACKWARD, outcome_of
+from harness.scripts.outcomes import blind_spots, notes_of, outcome_of
+from harness.scripts.running import Task
 from harness.scripts.script import Script, check_syntax
 
 VARIANT = "script"
-TASK = {"task": "try", "needs": []}
 
 
-def side_of(entry: Cell | NotRun) -> bool | None:
-    """Whether it shows an in-place error. None if it did not get far enough to tell."""
-    if isinstance(entry, NotRun):
-        return None
-    if entry.verdict == Verdict.NO_ERROR:
-        return None if entry.message == NO_BACKWARD else False
-    return is_about_a_write(entry.verdict, entry.message) or None
+def check_targets(
+    targets: Sequence[Target], path: Path, extras: Sequence[str], bisect: bool
+) -> None:
+    check_extras(targets, extras)
+    if not any(isinstance(target, PythonTarget) for target in targets):
+        check_syntax(path)
+    elif bisect:
+        raise BadInput("--bisect chooses among the pinned releases. Leave out --python.")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The script on one release."""
+
+    entry: Cell | NotRun
+    extent: Extent | None = None
+    is_blind: bool = False
+    notes: Sequence[str] = ()
+    changes: Sequence[Change] = ()
+
+    @property
+    def raises(self) -> bool | None:
+        """Whether it shows an in-place error. None if it did not get far enough to tell."""
+        if isinstance(self.entry, NotRun):
+            return None
+        if self.entry.verdict == Verdict.NO_ERROR:
+            return None if self.is_blind else False
+        return is_about_a_write(self.entry.verdict, self.entry.message) or None
+
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self.extent and self.extent.cut_short)
 
 
 @dataclass
 class Trial:
     script: Script
     extras: Sequence[str]
-    entries: list[Cell | NotRun] = field(default_factory=list)
+    one_at_a_time: bool
+    attempts: list[Attempt] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
 
     @property
     def status(self) -> Status:
-        if any(map(side_of, self.entries)):
+        if self.interrupted:
+            return Status.INTERRUPTED
+        if any(attempt.raises for attempt in self.attempts):
             return Status.FINDING
-        failed = any(isinstance(entry, NotRun) and not entry.expected for entry in self.entries)
-        ran = any(isinstance(e, Cell) and e.verdict == Verdict.NO_ERROR for e in self.entries)
-        # Bisecting expects to meet releases that cannot run the script.
-        return Status.AS_EXPECTED if ran and (self.untested or not failed) else Status.COULD_NOT
+        clean = [it for it in self.attempts if it.raises is False and not it.is_cut_short]
+        # This machine cannot have some releases, and bisecting expects some to fail the script.
+        excused = [
+            it
+            for it in self.attempts
+            if (isinstance(it.entry, NotRun) and it.entry.expected)
+            or (
+                self.untested
+                and it.raises is None
+                and not (it.extent and it.extent.backward_passes)
+            )
+        ]
+        is_clear = clean and len(clean) + len(excused) == len(self.attempts)
+        return Status.AS_EXPECTED if is_clear else Status.COULD_NOT
 
     def run_all(self, targets: Sequence[Target]) -> None:
-        self._check(targets)
-        jobs = 1 if self.script.here else None
+        jobs = 1 if self.one_at_a_time else None
         before_installing(targets, jobs)
-        self.entries = in_parallel(self._run, targets, jobs)
+        done = {
+            target: self._not_run(target.name, Fault(CUTS["interrupted"])) for target in targets
+        }
+        try:
+            in_parallel(lambda target: done.update({target: self._run(target)}), targets, jobs)
+        except KeyboardInterrupt:
+            self.interrupted = True
+        self.attempts = list(done.values())
 
     def bisect(self, targets: Sequence[Target]) -> None:
         releases = [target for target in targets if isinstance(target, ReleaseTarget)]
-        if len(releases) < len(targets):
-            raise BadInput("--bisect chooses among the pinned releases. Leave out --python.")
-        self._check(targets)
         usable = [target for target in releases if target.is_present() or target.needs_download()]
         sides: dict[int, bool | None] = {}
         present = {position for position, target in enumerate(usable) if target.is_present()}
         while (position := next_to_try(len(usable), sides, present)) is not None:
             before_installing([usable[position]], 1)
-            self.entries.append(self._run(usable[position]))
-            sides[position] = side_of(self.entries[-1])
-        self.entries.sort(key=lambda entry: numbers(entry.torch))
-        tried = {entry.torch for entry in self.entries}
+            self.attempts.append(attempt := self._run(usable[position]))
+            sides[position] = attempt.raises
+            if attempt.extent and attempt.extent.end == "interrupted":
+                self.interrupted = True
+                break
+        self.attempts.sort(key=lambda attempt: numbers(attempt.entry.torch))
+        tried = {attempt.entry.torch for attempt in self.attempts}
         self.untested = [target.name for target in releases if target.name not in tried]
 
-    def _check(self, targets: Sequence[Target]) -> None:
-        check_extras(targets, self.extras)
-        if not any(isinstance(target, PythonTarget) for target in targets):
-            check_syntax(self.script.path)
-
-    def _run(self, target: Target) -> Cell | NotRun:
-        torch = target.name
+    def _run(self, target: Target) -> Attempt:
+        torch, task, run = target.name, Task("try", f"torch {target.name}"), None
         try:
             host = Host.of(target, self.extras)
-            run = host.run(self.script, TASK)
+            run = host.run(self.script, task)
             if run.build:
                 release = identify(run.build["version"])
                 torch = release.version if release else run.build["version"]
                 if isinstance(target, ReleaseTarget):
                     host.environment.check_version(run.build["version"], target.release)
             outcome = outcome_of(run, self.script)
-            if outcome.verdict == Verdict.CRASH:  # it counts only if it happens again
-                outcome = outcome_of(host.run(self.script, TASK), self.script)
+            # A crash counts only if it happens again, unless a second run would write real files.
+            if outcome.verdict == Verdict.CRASH and self.script.protection.build:
+                outcome = outcome_of(run := host.run(self.script, task), self.script)
+            if (extent := Extent.of(run)).cut_short and outcome.verdict == Verdict.NO_ERROR:
+                if not run.passes:
+                    raise Fault(f"it was {extent}")
+                # Without the counts, which differ by chance, so that releases share a row.
+                outcome = Outcome(Verdict.NO_ERROR, "it was cut short")
         except Fault as fault:
-            place = (self.script.path.name, VARIANT, torch, "cpu")
-            return NotRun(*place, str(fault), expected=isinstance(fault, Unavailable))
+            entry = self._not_run(torch, fault).entry
+            return Attempt(entry, Extent.of(run), changes=run.changes) if run else Attempt(entry)
         finally:
             say(f"torch {torch}: done")
-        self.notes += [note for note in run.notes if note not in self.notes]
-        build = describe_build(run.build, host.environment)
-        device = run.device
-        place = (self.script.path.name, VARIANT, torch, device)
-        return Cell(*place, **vars(outcome), code="", build=build)
+        place = (self.script.path.name, VARIANT, torch, run.device)
+        cell = Cell(
+            *place, **vars(outcome), code="", build=describe_build(run.build, host.environment)
+        )
+        return Attempt(cell, extent, bool(blind_spots(run)), notes_of(run), run.changes)
+
+    def _not_run(self, torch: str, fault: Fault) -> Attempt:
+        place = (self.script.path.name, VARIANT, torch, "cpu")
+        return Attempt(NotRun(*place, str(fault), expected=isinstance(fault, Unavailable)))

@@ -19,9 +19,7 @@ def write_site(folder: Path, files: Mapping[str, bytes]) -> None:
     earlier = _read(manifest)
     hashes = {name: [_hash(content)] for name, content in files.items()}
     both = {name: earlier.get(name, []) + hashes.get(name, []) for name in earlier | hashes}
-    present = {
-        name: _hash(path.read_bytes()) for name in both if (path := folder / name).is_file()
-    }
+    present = {name: _hash(path.read_bytes()) for name in both if (path := folder / name).is_file()}
     foreign = {name for name, found in present.items() if found not in both[name]}
     # A site whose manifest is empty does not say what is ours, so its pages are all renewed.
     if earlier and (in_the_way := sorted(foreign & files.keys())):

@@ -2,15 +2,31 @@
 
 import json
 import os
+import re
 from typing import Any, Dict, Iterator
 
 INPLACE_ERROR = "modified by an inplace operation"
-# Torch refuses some writes on the spot, in other words.
-REFUSED_WRITE = "[Ii]n-?place|single memory location|output_nr_ == 0"
+# Torch refuses some writes on the spot, in other words. A folder's name, such as ours, is no sign.
+ABOUT_A_WRITE = r"(?<![/\\])[Ii]n-?place|single memory location|output_nr_ == 0"
+NATIVE_FRAMES = r"\n(?:Exception raised from|frame #\d|C\+\+ Captured)"
 # Marks our lines: an interpreter's start-up scripts may print before we take the stream over.
 PREFIX = b"@inplace-atlas "
+MAX_ERROR_TEXT = 100_000
+# It ends the identity of a tensor whose gradient no step applied. See compare/by_hand.py.
+UNAPPLIED = "+"
+SUSPECTS = "suspects"  # the file in which `compare` lists the gradients that differ
 
 Message = Dict[str, Any]
+
+
+def speaks_of_a_write(text: str) -> bool:
+    """Given the text of a RuntimeError."""
+    return bool(re.search(ABOUT_A_WRITE, re.split(NATIVE_FRAMES, text)[0]))
+
+
+def describe_error(error: BaseException) -> Message:
+    kinds = [kind.__name__ for kind in type(error).__mro__]
+    return {"types": kinds, "text": str(error)[:MAX_ERROR_TEXT]}
 
 
 class Channel:

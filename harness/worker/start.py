@@ -21,5 +21,5 @@ def load(module: str) -> Any:
 
 if __name__ == "__main__":
     load(sys.argv[1]).serve(*sys.argv[2:])
-elif __name__ == "spawned":  # by a user's script, through multiprocessing
-    load("scripts.main").attach(globals()["JOB"], is_first=False)
+elif __name__ == "child":  # of a user's script: see scripts/on_path
+    load("scripts.main").join()

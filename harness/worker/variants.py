@@ -12,10 +12,11 @@ from typing import Any, Iterator
 
 import torch
 
-from .channel import INPLACE_ERROR, Message
+from .channel import INPLACE_ERROR, Message, describe_error
+from .engine import Rerounding
+from .rounding import FACTORS
 
 MAX_ELEMENTS = 1_000_000
-MAX_ERROR_TEXT = 100_000
 FULL_DISK_BYTES = 100_000
 
 
@@ -37,6 +38,11 @@ def _reply(job: Message, code: types.CodeType, function: str, device: str) -> Me
             _run(job, code, function, device, anomaly=True)
         nodes = re.findall(r"Error detected in ([\w:]+)", " ".join(str(w.message) for w in caught))
         reply["raised"]["detected_in"] = nodes[0] if nodes else ""
+    if job.get("reround"):
+        engine = Rerounding(1)
+        reply["rerounded"] = []
+        for engine.factor in FACTORS:
+            reply["rerounded"].append(_run(job, code, function, device).get("gradients", {}))
     return reply
 
 
@@ -84,11 +90,6 @@ def _seed(seed: int, device: str) -> None:
         sys.modules["numpy"].random.seed(seed)
 
 
-def describe_error(error: BaseException) -> Message:
-    kinds = [kind.__name__ for kind in type(error).__mro__]
-    return {"types": kinds, "text": str(error)[:MAX_ERROR_TEXT]}
-
-
 def _describe_gradients(returned: Any) -> Message:
     if not isinstance(returned, dict) or not all(
         isinstance(name, str) and (value is None or torch.is_tensor(value))
@@ -102,7 +103,7 @@ def _describe_gradients(returned: Any) -> Message:
 
 
 def _describe_tensor(tensor: Any) -> Message:
-    dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     if "complex" in str(dense.dtype):
         dense = torch.view_as_real(dense + 0)  # the sum resolves a lazy conjugate
     return {

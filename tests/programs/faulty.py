@@ -191,6 +191,14 @@ def to_what_the_other_checkpoint_captured():
     y.sum().backward()
 
 
+def to_what_only_a_checkpoints_last_operation_reads():
+    """needs 2.1"""
+    layer = nn.Linear(4, 4)
+    y = checkpoint(layer, leaf(), use_reentrant=False)
+    layer.weight.data.mul_(2)  # silent
+    y.sum().backward()
+
+
 def to_the_argument_of_a_checkpoint():
     x = leaf() * 2
     y = checkpoint(torch.sin, x, use_reentrant=False)

@@ -34,11 +34,17 @@ def printed_by(run, folder):
 
 def both_ways(script):
     folder = script.with_suffix("")
-    (folder / "aside").mkdir(parents=True)
-    job, report = folder / "job", folder / "report"
+    folder.mkdir()
+    job, report = folder / "job", folder / "messages"
     report.touch()
-    paths = {"script": str(script), "report": str(report), "aside": str(folder / "aside")}
-    job.write_text(json.dumps(dict(paths, task="explain", needs=[], steps=1000, arguments=[])))
+    settings = {
+        "task": "explain",
+        "needs": [],
+        "steps": None,
+        "arguments": [],
+        "protection": "mirror",
+    }
+    job.write_text(json.dumps(dict(settings, script=str(script), report=str(folder))))
     plain, plain_errors = printed_by(lambda: runpy.run_path(str(script), None, "__main__"), folder)
     load = runpy.run_path(str(START))["load"]
     watched, errors = printed_by(lambda: load("scripts.main").serve(str(job)), folder)

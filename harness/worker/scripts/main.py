@@ -1,109 +1,150 @@
-"""Runs the script as `python SCRIPT` would, with the job's listener attached."""
+"""Runs the script as `python SCRIPT` would, with the job's listener attached to each process."""
 
+import atexit
 import gc
 import json
-import multiprocessing.spawn
-import runpy
+import os
 import sys
-import threading
 import traceback
 import types
 from pathlib import Path
-from typing import Any, Tuple
+from typing import Any, Sequence
 
 from ..bytecode import survive_damaged_bytecode
-from ..channel import Message
+from .children import JOB, Children, pass_on
+from .errors import Errors, describe_failure
+from .patching import Imports
 from .report import Report
 
-START = str(Path(__file__).resolve().parent.parent / "start.py")
 # Collecting while torch and its compiler are imported finds nothing, and takes a fifth of the time.
 YOUNG_OBJECTS = 200_000
 
 
 def serve(job_path: str) -> None:
+    """In the first process."""
     survive_damaged_bytecode()
-    job, report, listener = attach(job_path, is_first=True)
-    from ..variants import describe_error
-
-    try:
-        _run(job["script"], job["arguments"])
-    except BaseException as error:
-        if not report.in_first_process:  # the script forked
-            raise
-        if not (isinstance(error, SystemExit) and not error.code):
-            listener.failed(error)
-            _print(error)
-            report.end(raised=describe_error(error))
-    if not report.in_first_process:
-        return
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread() and not thread.daemon:
-            threading._shutdown()  # type: ignore[attr-defined]  # also tells thread pools to end
-            break
-    report.end(finished=True)
-
-
-def attach(job_path: str, is_first: bool) -> Tuple[Message, Report, Any]:
-    job = json.loads(Path(job_path).read_bytes())
-    report = Report(job["report"], is_first)
+    process = Process(job_path, is_first=True)
+    pass_on(job_path)
     gc.disable()
     try:
         from .. import build
     except Exception as error:
-        report.end(no_torch=f"{type(error).__name__}: {error}")
+        process.report.end(no_torch=f"{type(error).__name__}: {error}")
     if hasattr(gc, "freeze"):
         gc.freeze()
-    from .sparing import Sparing, leave_no_bytecode
-    from .training import Training
-
-    described = build.describe("cpu")
-    report.send(build=described)
-    if [int(part) for part in described["version"].split(".")[:2]] < job["needs"]:
-        report.end(too_old=True)
-    listener = _listener(job, report)
-    Training(report, listener, job["steps"]).install()
-    Sparing(report, job["aside"]).install()
-    leave_no_bytecode()
-    _follow_spawned_processes(job_path)
+    process.report.send(build=build.describe("cpu"))
+    process.attach()
     gc.enable()
-    return job, report, listener
+    process.run_script()
 
 
-def _listener(job: Message, report: Report) -> Any:
-    if job["task"] == "explain":
-        from .explain.watching import Watching
+def join() -> None:
+    """In a Python that the script has started. It may never import torch."""
+    process = Process(os.environ[JOB], is_first=False)
+    show = sys.excepthook
 
-        return Watching(report)
-    if job["task"] == "compare":
-        from .gradients import Gradients
+    def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
+        show(kind, error, trace)
+        process.children.failed(error)
 
-        return Gradients(report, **job["settings"])
-    from .training import Listener
-
-    gc.set_threshold(YOUNG_OBJECTS)
-    return Listener()
+    sys.excepthook = excepthook
+    process.imports.once("torch", lambda _: process.attach())
 
 
-def _follow_spawned_processes(job_path: str) -> None:
-    class Attachment:
-        def __reduce__(self) -> Any:
-            return runpy.run_path, (START, {"JOB": job_path}, "spawned")
+class Process:
+    """Our part in one of the script's processes."""
 
-    prepare = multiprocessing.spawn.get_preparation_data
+    def __init__(self, job_path: str, is_first: bool) -> None:
+        self._job = json.loads(Path(job_path).read_bytes())
+        self.report, self.imports = Report(self._job["report"], is_first), Imports()
+        self.children = Children(self.report, self.imports)
+        self._listener: Any = None
+        # `multiprocessing` starts its children with -c. The ranks that it starts are followed.
+        self._is_launched = getattr(sys, "argv", [""])[0] != "-c" and any(
+            name in os.environ for name in ("RANK", "LOCAL_RANK")
+        )
+        self._is_one_of_several = self._is_launched and os.environ.get("WORLD_SIZE", "1") != "1"
+        atexit.register(self._leave)  # the first to be registered is the last to run
+        if self._job["protection"] == "view":
+            from .renaming import copy_where_renaming_fails
 
-    def prepare_attached(name: str) -> Message:
-        return {**prepare(name), "inplace_atlas": Attachment()}
+            copy_where_renaming_fails()
 
-    multiprocessing.spawn.get_preparation_data = prepare_attached
+    def attach(self) -> None:
+        """Once torch is imported."""
+        version = str(sys.modules["torch"].__version__)
+        if self._is_one_of_several:
+            self.report.end(several_ranks=True)
+        if [int(part) for part in version.split(".")[:2]] < self._job["needs"]:
+            self.report.end(too_old=version)
+        from .training import Training
+
+        errors = Errors(self.report, self.imports)
+        self._listener = self._make_listener(errors)
+        Training(self.report, errors, self._listener, self._job["steps"], self._is_launched)
+
+    def _make_listener(self, errors: Errors) -> Any:
+        if self._job["task"] == "explain":
+            from .explain.watching import Watching
+
+            return Watching(self.report, errors)
+        from .catching import Catching
+
+        catching = Catching(errors)
+        self.imports.before_each.append(catching.loading)
+        if not self.report.in_first_process:
+            catching.loading(self._job["script"])
+        if self._job["task"] == "compare":
+            from .compare.gradients import Gradients
+
+            return Gradients(self.report, self._job["settings"])
+        from .training import Listener
+
+        gc.set_threshold(YOUNG_OBJECTS)
+        return Listener()
+
+    def run_script(self) -> None:
+        for listener in self.imports.before_each:
+            listener(self._job["script"])
+        try:
+            _run(self._job["script"], self._job["arguments"])
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                return
+            _print(error)
+            if self.report.in_first_process:
+                self._end(raised={**describe_failure(error), "site": _site_of(error)})
+            else:  # the script forked
+                self.children.failed(error)
+            raise error if isinstance(error, SystemExit) else SystemExit(1) from None
+
+    def _leave(self) -> None:
+        if not self.report.in_first_process:
+            self.report.send(left=os.getpid(), status=0)  # its parent may know better
+        elif self._listener:
+            self._listener.finished()
+            self._end(finished=True)
+
+    def _end(self, **how: Any) -> None:
+        if self._job["protection"] != "none":
+            self.report.end(**how)  # what Python does from here on is slow, and is discarded
+        self.report.send(end={**how, "unwinds": True})
 
 
-def _run(script: str, arguments: Any) -> None:
+def _run(script: str, arguments: Sequence[str]) -> None:
     """Not `runpy`, which takes `__main__` away again while the script's threads may need it."""
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = script
     exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(module))
+
+
+def _site_of(error: BaseException) -> Any:
+    from .sites import owner
+
+    found = traceback.extract_tb(error.__traceback__)
+    return [(f.filename, f.lineno, f.name, owner(f.filename)) for f in reversed(found)]
 
 
 def _print(error: BaseException) -> None:

@@ -1,8 +1,9 @@
-"""Ways to stand in for a function without the script noticing."""
+"""Ways to stand in for a function, and to hear of an import, without the script noticing."""
 
 import functools
+import sys
 from importlib.machinery import SourceFileLoader
-from typing import Any, Callable
+from typing import Any, Callable, Dict, List
 
 
 class BuiltIn:
@@ -21,24 +22,24 @@ class BuiltIn:
         return self._name
 
 
-def with_argument(function: Any, position: int, name: str, change: Callable[[Any], Any]) -> Any:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if name in kwargs:
-            kwargs[name] = change(kwargs[name])
-        elif len(args) > position:
-            args = (*args[:position], change(args[position]), *args[position + 1 :])
-        return function(*args, **kwargs)
+class Imports:
+    def __init__(self) -> None:
+        self.before_each: List[Callable[[str], None]] = []  # each is given the module's file
+        self._waiting: Dict[str, Callable[[Any], None]] = {}
+        execute = SourceFileLoader.exec_module
 
-    return call
+        def exec_module(loader: SourceFileLoader, module: Any) -> None:
+            for listener in self.before_each:
+                listener(loader.path)
+            execute(loader, module)
+            if loader.name in self._waiting:
+                self._waiting.pop(loader.name)(module)
 
+        SourceFileLoader.exec_module = exec_module  # type: ignore[assignment,method-assign]
 
-def once_imported(name: str, change: Callable[[Any], None]) -> None:
-    execute = SourceFileLoader.exec_module
-
-    def exec_module(loader: SourceFileLoader, module: Any) -> None:
-        execute(loader, module)
-        if module.__name__ == name:
-            change(module)
-
-    SourceFileLoader.exec_module = exec_module  # type: ignore[assignment,method-assign]
+    def once(self, name: str, change: Callable[[Any], None]) -> None:
+        """Calls `change` with the module, now or as soon as it has been imported."""
+        if name in sys.modules:
+            change(sys.modules[name])
+        else:
+            self._waiting[name] = change

@@ -4,21 +4,27 @@ import contextlib
 import gc
 import io
 import json
+import mmap
 import os
+import struct
 import sys
 import time
+from pathlib import Path
 from typing import Any, NoReturn, Set
 
-BEAT_SECONDS = 0.25
+# Each process keeps its backward passes and steps in a file, which is right even after a kill.
+COUNTS = struct.Struct("2Q")
+MESSAGES = "messages"
 
 
 class Report:
-    def __init__(self, path: str, is_first: bool) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+    def __init__(self, folder: str, is_first: bool) -> None:
+        self._folder = Path(folder)
+        self._file = os.open(str(self._folder / MESSAGES), os.O_WRONLY | os.O_APPEND)
         self._first_process = os.getpid() if is_first else 0
+        self._counting_process = 0
         self._notes: Set[str] = set()
-        self._last_beat = 0.0
-        self.counts = {"steps": 0, "passes": 0}
+        self.counts = {"passes": 0, "steps": 0}
 
     @property
     def in_first_process(self) -> bool:
@@ -33,11 +39,13 @@ class Report:
             self.send(note=text)
 
     def count(self, what: str) -> None:
-        """The host takes a long silence for a hang."""
+        if self._counting_process != os.getpid():
+            self._counting_process = os.getpid()
+            with (self._folder / f"{os.getpid()}.counts").open("w+b", buffering=0) as file:
+                file.write(bytes(COUNTS.size))
+                self._counts = mmap.mmap(file.fileno(), COUNTS.size)
         self.counts[what] += 1
-        if time.monotonic() > self._last_beat + BEAT_SECONDS:
-            self._last_beat = time.monotonic()
-            self.send(counts=self.counts)
+        self._counts[:] = COUNTS.pack(self.counts["passes"], self.counts["steps"])
 
     def end(self, **how: Any) -> NoReturn:
         """Nothing unwinds, so no `finally`, handler or `atexit` of the script saves anything."""
@@ -46,7 +54,7 @@ class Report:
             with contextlib.suppress(Exception):
                 if file.writable():
                     file.flush()
-        self.send(counts=self.counts, end=how)
+        self.send(end=how)
         while not self.in_first_process:  # its parent must not notice. The host kills them both.
             time.sleep(1)
         os._exit(0)

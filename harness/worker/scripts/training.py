@@ -1,16 +1,17 @@
-"""Follows backward passes and optimizer steps, on every release, and stops the script in time."""
+"""Follows backward passes and optimizer steps, on every release, and stops at `--steps`."""
 
 import collections
 import contextlib
 import functools
 import weakref
-from typing import Any, Callable, ContextManager, Counter, List, Set
+from typing import Any, Callable, ContextManager, Counter, List, Optional, Set
 
 import torch
 
-from ..channel import INPLACE_ERROR
-from ..variants import describe_error
+from ..engine import EngineWrapper
+from .errors import Errors
 from .report import Report
+from .sites import whole_site
 
 # An optimizer that is no `torch.optim.Optimizer` takes no step that we can see.
 PASSES_WITHOUT_A_STEP = 100
@@ -29,62 +30,77 @@ class Listener:
     def step(self, has_closure: bool) -> ContextManager[Any]:
         return contextlib.ExitStack()
 
+    def optimizer_made(self, optimizer: Any) -> None:
+        pass
+
     def gradients_ready(self, optimizer: Any) -> None:
         pass
 
-    def failed(self, error: BaseException) -> None:
+    def finished(self) -> None:
         pass
 
 
-class Training:
-    def __init__(self, report: Report, listener: Listener, steps: int) -> None:
-        self._report, self._listener, self._steps = report, listener, steps
+class Training(EngineWrapper):
+    def __init__(
+        self,
+        report: Report,
+        errors: Errors,
+        listener: Listener,
+        steps: Optional[int],
+        is_launched: bool,
+    ) -> None:
+        super().__init__()
+        self._report, self._errors, self._listener = report, errors, listener
+        self._steps, self._is_launched = steps, is_launched
         self._depth = self._passes_since_step = 0
-        self._stepping = False
+        self._stepping = self._has_optimizer = False
         self._optimizers: Any = weakref.WeakSet()
         self._taken: Counter[int] = collections.Counter()  # by an optimizer's first parameter
         self._stepped: Set[int] = set()
-        self._engine = torch.autograd.Variable._execution_engine
-
-    def install(self) -> None:
-        torch.autograd.Variable._execution_engine = self  # `backward` and `grad` both end there
         initialise = torch.optim.Optimizer.__init__
 
         @functools.wraps(initialise)
         def initialise_and_follow(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
+            self._has_optimizer = True
             self._optimizers.add(optimizer)
+            listener.optimizer_made(optimizer)
             if not hasattr(type(optimizer).step, "followed"):
                 type(optimizer).step = self._followed(type(optimizer).step)
 
         torch.optim.Optimizer.__init__ = initialise_and_follow
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         keeps_graph = args[2] if len(args) > 2 else kwargs.get("keep_graph")
         if not self._report.counts["passes"] and args and args[0]:
-            self._report.send(device=getattr(getattr(args[0][0], "device", None), "type", "cpu"))
+            self._tell_where_it_trains(args[0][0])
         self._depth += 1
         try:
             with self._listener.backward(bool(keeps_graph), self._depth == 1):
                 gradients = self._engine.run_backward(*args, **kwargs)
-        except RuntimeError as error:
-            if INPLACE_ERROR in str(error):
-                self._listener.failed(error)
-                self._report.end(raised=describe_error(error))
+        except Exception as error:
+            self._errors.raised(error, whole_site())
             raise
         finally:
             self._depth -= 1
         if not self._depth:
-            self._report.count("passes")
-            self._passes_since_step += 1
-            # Between real steps, many passes are those of accumulation or of a Jacobian.
-            patience = PATIENCE if self._report.counts["steps"] or self._stepping else 1
-            if self._passes_since_step >= patience * max(PASSES_WITHOUT_A_STEP, self._steps):
-                self._report.end(stopped=True)
+            self._count_pass()
         return gradients
+
+    def _tell_where_it_trains(self, root: Any) -> None:
+        self._report.send(device=getattr(getattr(root, "device", None), "type", "cpu"))
+        ranks: Any = getattr(torch, "distributed", None)
+        if getattr(ranks, "is_initialized", bool)() and ranks.get_world_size() == 1:
+            self._report.send(one_rank={"launched": self._is_launched})
+
+    def _count_pass(self) -> None:
+        self._report.count("passes")
+        self._passes_since_step += 1
+        # Between real steps, many passes are those of accumulation or of a Jacobian.
+        patience = PATIENCE if self._has_optimizer else 1
+        limit = self._steps and patience * max(PASSES_WITHOUT_A_STEP, self._steps)
+        if limit and self._passes_since_step >= limit:
+            self._report.end(stopped="stalled" if self._has_optimizer else "passes")
 
     def _followed(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
@@ -114,6 +130,8 @@ class Training:
     def _count_step(self, optimizer: Any) -> None:
         self._report.count("steps")
         self._passes_since_step = 0
+        if not self._steps:
+            return
         trained = list(map(id, parameters_of(optimizer)))
         self._stepped.update(trained)
         self._taken.update(trained[:1])
@@ -123,10 +141,10 @@ class Training:
             return
         firsts = (p for other in self._optimizers for p in parameters_of(other)[:1])
         if all(id(first) in self._stepped for first in firsts):
-            self._report.end(stopped=True)
+            self._report.end(stopped="steps")
         if most >= PATIENCE * self._steps:
             self._report.note("One of its optimizers had not stepped yet. Raise --steps.")
-            self._report.end(stopped=True, unmatched="one of its optimizers never stepped")
+            self._report.end(stopped="steps", unmatched="one of its optimizers never stepped")
 
     def _then_ready(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
         def followed() -> Any:

@@ -5,14 +5,13 @@ A dispatch mode would see more, but under one torch takes other paths and saves 
 
 import contextlib
 import functools
-import re
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
 from torch import overrides
 
-from ...channel import REFUSED_WRITE
+from ..errors import is_about_a_write
 from ..memory import storage_key
 from . import roles
 from .ledger import Saved
@@ -75,8 +74,8 @@ def observe(
     try:
         result = function(*args, **kwargs)
     except RuntimeError as error:
-        if targets and re.search(REFUSED_WRITE, str(error)):
-            watching.refused(error, targets[0], name)
+        if is_about_a_write(error):
+            watching.refused(error, targets, name)
         raise
     finally:
         watching.call = outer

@@ -1,4 +1,7 @@
-"""Compiled code saves and writes out of our sight, so the script's `torch.compile` is undone."""
+"""Compiled code saves and writes out of our sight, so the script's `torch.compile` is undone.
+
+The host then runs the script once more, compiled and unwatched.
+"""
 
 import importlib
 import sys
@@ -20,7 +23,7 @@ def run_eagerly(report: Report) -> None:
         caller = sys._getframe(1).f_code
         if owner(caller.co_filename) == TORCH and caller.co_name != "compile":
             return _unobserved(compile_(model, **options))  # `torch.cond` does not work without
-        report.note("torch.compile was switched off, so a fault of compiled code is not seen.")
+        report.send(compiles=True)
         if model is None:
             return uncompiled
         # This wraps a module as compiling does, so its `state_dict` has the same keys.

@@ -1,7 +1,8 @@
-"""Tells the host of each write once, with the facts from which it names the mechanism."""
+"""Describes each write once, with the facts from which the host names the mechanism."""
 
-from typing import Any, Optional, Set
+from typing import Any, Dict, Optional
 
+from ...channel import Message
 from ..memory import storage_key
 from ..names import named_tensors
 from ..report import Report
@@ -14,19 +15,23 @@ MOST_FINDINGS = 20
 class Findings:
     def __init__(self, report: Report, ledger: Ledger) -> None:
         self._report, self._ledger = report, ledger
-        self._told: Set[Any] = set()
+        self._known: Dict[Any, Message] = {}
 
-    def tell(self, kind: str, tensor: Any, saved: Optional[Saved], write: Optional[Write]) -> None:
+    def tell_silent(self, saved: Saved) -> None:
+        known = len(self._known)
+        if sum(kind == "silent" for kind, _ in self._known) < MOST_FINDINGS:
+            finding = self.of("silent", saved.tensor, saved, saved.silent_write)
+            if len(self._known) > known:
+                self._report.send(finding=finding)
+
+    def of(self, kind: str, tensor: Any, saved: Optional[Saved], write: Optional[Write]) -> Message:
         site: Site = saved.site if saved else []
         mark = (kind, tuple(write.site if write else site))
-        if mark in self._told or (kind == "silent" and len(self._told) >= MOST_FINDINGS):
-            return
-        self._told.add(mark)
-        key = storage_key(tensor)
-        known = ((name, role) for name, role, other in named_tensors() if storage_key(other) == key)
-        name, role = next(known, ("", ""))
-        self._report.send(
-            finding={
+        if mark not in self._known:
+            key = storage_key(tensor)
+            found = ((name, role) for name, role, it in named_tensors() if storage_key(it) == key)
+            name, role = next(found, ("", ""))
+            self._known[mark] = {
                 "kind": kind,
                 "saved": site,
                 "write": write._asdict() if write else None,
@@ -38,7 +43,7 @@ class Findings:
                 "is_result": bool(saved and saved.is_result),
                 "from_earlier_step": bool(saved and self._is_from_earlier_step(saved)),
             }
-        )
+        return self._known[mark]
 
     def _is_from_earlier_step(self, saved: Saved) -> bool:
         """An earlier backward read it, and since then a loop has come round or forward has run."""

@@ -3,7 +3,7 @@ captures, and what a custom Function keeps as an attribute of `ctx`."""
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Set
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Set
 
 import torch
 import torch.utils.checkpoint
@@ -47,9 +47,7 @@ class Replay:
             elif key in self._own or key in made or tensor.is_inference():  # a view reads nothing
                 continue
             elif self.is_repeat:
-                kept = self._kept.get(key, {}).values()
-                stale = (s for s in kept if overlap(tensor, s.tensor) and s.is_stale())
-                source = source or next(stale, None)
+                source = source or self._stale(tensor)
             else:
                 self.keep(tensor)
         filled = new.union(map(storage_key, written))
@@ -62,6 +60,16 @@ class Replay:
             self._watching.check_values(source)
         else:
             self._spoilt.update(dict.fromkeys(filled, source))
+
+    def saving(self, tensor: Any) -> None:
+        """`saw` misses a repeat's last operation, which the checkpoint cuts short."""
+        source = self._spoilt.get(storage_key(tensor)) or self._stale(tensor)
+        if source:
+            self._watching.check_values(source)
+
+    def _stale(self, tensor: Any) -> Optional[Saved]:
+        kept = self._kept.get(storage_key(tensor), {}).values()
+        return next((s for s in kept if overlap(tensor, s.tensor) and s.is_stale()), None)
 
     def returned(self, gradients: Any) -> None:
         with self._watching.unwatched():

@@ -7,6 +7,7 @@ import torch
 
 from ...channel import INPLACE_ERROR
 from .. import hooks
+from ..errors import Errors
 from ..memory import span, storage_key
 from ..report import Report
 from ..sites import short_site, whole_site
@@ -21,7 +22,8 @@ _is_tracing = getattr(torch._C, "_is_tracing", bool)
 
 
 class Watching(Listener):
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, errors: Errors) -> None:
+        self._errors = errors
         self.ledger = Ledger()
         self.call: Optional[calls.Call] = None
         self.replay: Optional[replays.Replay] = None
@@ -32,7 +34,6 @@ class Watching(Listener):
         self._findings = Findings(report, self.ledger)
         self.untracked = Untracked(report, self.ledger, self.unwatched)
         self._busy = False
-        self._refusal: Optional[Tuple[str, Any, Optional[Saved], Write]] = None
 
         compiling.run_eagerly(report)
         replays.follow_checkpoints(self)
@@ -87,16 +88,14 @@ class Watching(Listener):
                 self.ledger.prune()
                 self.untracked.after_backward()
 
-    def failed(self, error: BaseException) -> None:
-        if self._refusal and self._refusal[0] in str(error):
-            with self.unwatched():
-                self._findings.tell("refused", *self._refusal[1:])
-
-    def refused(self, error: BaseException, target: Any, operation: str) -> None:
-        """It is a finding if the script does not catch it."""
-        saved = next(iter(self.ledger.on(storage_key(target))), None)
-        write = Write(whole_site(), operation, self.ledger.context, target._is_view())
-        self._refusal = str(error), target, saved, write
+    def refused(self, error: BaseException, targets: List[Any], operation: str) -> None:
+        with self.unwatched():
+            site, finding = whole_site(), None
+            if targets:
+                saved = next(iter(self.ledger.on(storage_key(targets[0]))), None)
+                write = Write(site, operation, self.ledger.context, targets[0]._is_view())
+                finding = self._findings.of("refused", targets[0], saved, write)
+            self._errors.raised(error, site, finding)
 
     def note(self, tensor: Any, is_checked: bool = True) -> Saved:
         call = self.call
@@ -123,7 +122,7 @@ class Watching(Listener):
         if saved.is_stale():
             if not saved.silent_write:
                 self.untracked.suspect(saved)
-            self._findings.tell("silent", saved.tensor, saved, saved.silent_write)
+            self._findings.tell_silent(saved)
 
     def _pack(self, tensor: Any) -> Saved:
         if self.call:
@@ -140,12 +139,7 @@ class Watching(Listener):
             version = tensor._version
         if version != saved.version:
             with self.unwatched():
-                self._findings.tell("raises", tensor, saved, saved.raising_write)
-                raise RuntimeError(
-                    f"one of the variables needed for gradient computation has been "
-                    f"{INPLACE_ERROR}: [{tensor.type()} {list(tensor.shape)}] is at version "
-                    f"{version}; expected version {saved.version} instead."
-                )
+                raise self._inplace_error(saved, version)
         if saved.silent_write or saved.print is not None:
             with self.unwatched():
                 self.check_values(saved)
@@ -154,19 +148,33 @@ class Watching(Listener):
         saved.read_by = self.ledger.backward_site
         return tensor
 
+    def _inplace_error(self, saved: Saved, version: int) -> RuntimeError:
+        tensor = saved.tensor
+        error = RuntimeError(
+            f"one of the variables needed for gradient computation has been "
+            f"{INPLACE_ERROR}: [{tensor.type()} {list(tensor.shape)}] is at version "
+            f"{version}; expected version {saved.version} instead."
+        )
+        finding = self._findings.of("raises", tensor, saved, saved.raising_write)
+        self._errors.raised(error, whole_site(), finding)
+        return error
+
     def _push_foreign_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
         """The script's own hooks displace ours, and torch's check too."""
 
         def noting(tensor: Any) -> Tuple[Any, Optional[Saved]]:
-            packed, saved = pack(tensor), None
-            with self.unwatched():
-                kept = roles.tensors_in(list(packed.values()) if type(packed) is dict else [packed])
-                if self.replay and self.replay.is_repeat:  # the checkpoint takes it from here
+            if self.replay and self.replay.is_repeat:  # the checkpoint takes it from here
+                # Before `pack`, which ends the repeat by raising once it has the last tensor.
+                with self.unwatched():
                     place = (storage_key(tensor), span(tensor))
                     self.recomputed.setdefault(place, []).append(self.note(tensor, False))
-                elif storage_key(tensor) in map(storage_key, kept):
-                    saved = self.note(tensor, is_checked=False)
-            return packed, saved
+                    self.replay.saving(tensor)
+                return pack(tensor), None
+            packed = pack(tensor)
+            with self.unwatched():
+                kept = roles.tensors_in(list(packed.values()) if type(packed) is dict else [packed])
+                is_kept = storage_key(tensor) in map(storage_key, kept)
+                return packed, self.note(tensor, is_checked=False) if is_kept else None
 
         def checking(pair: Tuple[Any, Optional[Saved]]) -> Any:
             tensor = unpack(pair[0])

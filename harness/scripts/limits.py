@@ -1,0 +1,90 @@
+"""Watches a running script from outside, and says when it has to be stopped."""
+
+import contextlib
+import functools
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.machine import processes
+from harness.progress import say
+from harness.scripts.extent import counted
+from harness.scripts.run import Run
+from harness.scripts.script import Script
+
+SPARE_BYTES = 2_000_000_000  # or half of what was free, if that is less
+LOOK_SECONDS = 0.5
+PROGRESS_SECONDS = 10
+# A process that polls while it waits stays below both of these.
+BUSY_PROCESSOR_SECONDS = 0.025
+BUSY_BYTES = 10_000
+
+
+class Limits:
+    def __init__(
+        self, script: Script, process: subprocess.Popen[bytes], scratch: Path, label: str
+    ) -> None:
+        self._script, self._process, self._scratch, self._label = script, process, scratch, label
+        self._spare_bytes = _spare_bytes(scratch.parent)
+        self._last_check = time.monotonic()
+        self._age = self._looked_at = self._said_at = self._busy_at = 0.0
+        self._work: dict[int, tuple[float, int]] = {}
+        self._counts = (0, 0)
+
+    def reason_to_stop(self, run: Run) -> str:
+        now, script = time.monotonic(), self._script
+        passed = min(now - self._last_check, 1)  # time spent suspended is not the script's
+        self._last_check, self._age = now, self._age + passed
+        if run.passes or run.errors:
+            run.seconds += passed
+        if self._age > self._looked_at + LOOK_SECONDS:
+            self._looked_at = self._age
+            self._look_at_processes(run)
+        if self._age > self._said_at + PROGRESS_SECONDS:
+            self._said_at = self._age
+            so_far = counted(run.passes, run.steps) if run.passes else "no backward pass yet"
+            say(f"{self._label}: {so_far} after {self._age:.0f} s. Ctrl-C gives what is known.")
+
+        if script.seconds and run.seconds >= script.seconds:
+            return "time"
+        if script.protection.build and shutil.disk_usage(self._scratch).free < self._spare_bytes:
+            return "disk"
+        return "hung" if self._age > self._busy_at + script.timeout else ""
+
+    def _look_at_processes(self, run: Run) -> None:
+        before, self._work = self._work, {}
+        for member in processes.family(self._process):
+            with contextlib.suppress(psutil.Error):
+                self._work[member.pid] = sum(member.cpu_times()[:4]), _bytes_moved(member)
+                if member.pid not in run.followed and _has_torch(member):
+                    run.unfollowed.add(member.pid)
+        growth = [(work, before.get(pid, (0, 0))) for pid, work in self._work.items()]
+        if (
+            sum(now[0] - then[0] for now, then in growth) > BUSY_PROCESSOR_SECONDS
+            or sum(now[1] - then[1] for now, then in growth) > BUSY_BYTES
+            or self._counts != (run.passes, run.steps)
+        ):
+            self._busy_at, self._counts = self._age, (run.passes, run.steps)
+
+
+@functools.cache
+def _spare_bytes(folder: Path) -> int:
+    return min(SPARE_BYTES, shutil.disk_usage(folder).free // 2)
+
+
+def _bytes_moved(process: psutil.Process) -> int:
+    if not psutil.LINUX:
+        return 0
+    counters = process.io_counters()
+    return counters.read_chars + counters.write_chars
+
+
+def _has_torch(process: psutil.Process) -> bool:
+    """A child that is about to become another program still has its parent's libraries."""
+    with contextlib.suppress(OSError):
+        has_it = b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+        return has_it and process.cmdline() != getattr(process.parent(), "cmdline", list)()
+    return False

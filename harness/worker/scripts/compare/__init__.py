@@ -1,0 +1,1 @@
+"""What runs inside each of the two scripts that `compare` is given."""

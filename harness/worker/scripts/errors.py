@@ -1,0 +1,64 @@
+"""Tells the host of each error that matters as it is raised, since the script may catch it."""
+
+import hashlib
+import re
+from typing import Any, Iterator, Optional, Set
+
+from ..channel import Message, describe_error, speaks_of_a_write
+from .patching import Imports
+from .report import Report
+
+KEY = "_inplace_atlas"  # the attribute by which an error is known again
+
+
+def is_about_a_write(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and speaks_of_a_write(str(error))
+
+
+def describe_failure(error: BaseException) -> Message:
+    """With the errors that led to it: Hydra, for one, catches an error and exits with 1."""
+    causes = "\n".join(describe_error(cause)["text"] for cause in _chain(error))
+    return {**describe_error(error), "causes": causes}
+
+
+def _chain(error: Optional[BaseException]) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+class Errors:
+    def __init__(self, report: Report, imports: Imports) -> None:
+        self._report = report
+        self._told: Set[str] = set()
+        imports.once("pytest", lambda pytest: self._hear(type(pytest.raises(Exception))))
+        imports.once("unittest.case", lambda case: self._hear(case._AssertRaisesContext))
+
+    def raised(self, error: BaseException, site: Any, finding: Optional[Message] = None) -> None:
+        """`site` is where the script stands. `finding` counts only if the error is not caught."""
+        if hasattr(error, KEY):
+            return
+        described = describe_error(error)
+        # Versions and shapes change from step to step, and the error is still the same.
+        kind = ascii((site, re.sub(r"\d+", "", described["text"])))
+        key = hashlib.sha256(kind.encode()).hexdigest()[:12]
+        details = {"error": described, "site": site, "finding": finding}
+        self._report.send(raised=key, details=None if key in self._told else details)
+        self._told.add(key)
+        setattr(error, KEY, key)
+
+    def _hear(self, expectation: Any) -> None:
+        """An error that a test expects is no fault."""
+        leave = expectation.__exit__
+
+        def __exit__(context: Any, kind: Any, error: Any, traceback: Any) -> Any:
+            __tracebackhide__ = True
+            was_expected = leave(context, kind, error, traceback)
+            for cause in _chain(error if was_expected else None):
+                if hasattr(cause, KEY):
+                    self._report.send(expected=getattr(cause, KEY))
+            return was_expected
+
+        expectation.__exit__ = __exit__
