@@ -96,6 +96,7 @@ def test_explain_names_a_childs_write(diagnose, body, found):
             "subprocess.call([sys.executable, '-I', '-c', 'import time, torch; time.sleep(1.5)'])",
             "could not be followed",
         ),
+        ("try", "subprocess.call(['sh', '-c', 'kill -SEGV $$'])", "killed by SIGSEGV"),
         ("explain", "threading.Thread(target=fails).start()", "thread died: KeyError"),
     ],
 )
@@ -122,7 +123,7 @@ def test_children_that_end_as_usual_are_no_trouble(diagnose, project):
 @pytest.mark.parametrize("task", ["try", "explain"])
 def test_a_caught_error_is_a_note_and_the_run_goes_on(diagnose, task):
     body = """
-    for function in [refused] * 49 + [raises] * 2:
+    for function in [refused] * 49 + [raises] * 2 + [torch.ones(1).backward]:
         try:
             function()
         except RuntimeError:
@@ -133,6 +134,7 @@ def test_a_caught_error_is_a_note_and_the_run_goes_on(diagnose, task):
     assert (answer.status, answer.json.get("findings", [])) == (2, []), answer
     assert "49 writes at s.py:8 were refused, and the script caught that" in answer.words
     assert "2 backward passes at s.py:13 raised the in-place error" in answer.words
+    assert "failed (RuntimeError: element 0 of tensors does not require grad" in answer.words
     assert '"backward_passes": 2' in answer.stdout
 
 
@@ -183,7 +185,7 @@ def forward(tokens, chosen):
     hidden = first(tokens)
     spread = hidden.{statistic}()
     hidden[chosen] = second(hidden[chosen])
-    return hidden, spread
+    return hidden + spread if {is_used} else hidden, spread
 
 forward(torch.randn(5, 6), torch.tensor([0, 3]))[0].sum().backward()
 """
@@ -191,10 +193,14 @@ forward(torch.randn(5, 6), torch.tensor([0, 3]))[0].sum().backward()
 
 @pytest.mark.parametrize(
     ("statistic", "status", "words"),
-    [("std", 2, "Only the compiled code raises"), ("sum", 0, "The compiled run raised nothing")],
+    [
+        ("std", 2, "Only the compiled code raises"),
+        ("sum", 0, "The compiled run raised nothing"),
+        ("exp().mul_(2).sum", 1, "Both runs raise"),
+    ],
 )
 def test_compiled_code_is_run_too(diagnose, statistic, status, words):
-    answer = diagnose("explain", COMPILES.format(statistic=statistic))
+    answer = diagnose("explain", COMPILES.format(statistic=statistic, is_used=status == 1))
     assert (answer.status, words in answer.words) == (status, True), answer
     assert answer["compiled"]["raises"] == bool(status)
 

@@ -71,6 +71,7 @@ def test_the_first_step_that_differs(compare):
     [
         ("ORDER =", "torch.rand(1)\nORDER =", "cannot be matched"),
         ("while True:", "torch.seed()\nwhile True:", "after.py does not repeat itself"),
+        ("while True:", "import os\nos.fork() and os.wait()\nwhile True:", "several processes"),
         ("while True:", "while False:", "takes no step"),
         ("while True:", "while 1 / 0:", "ZeroDivisionError"),
     ],
@@ -186,6 +187,11 @@ PAIRS = {
             STALE.format("checkpoint(net[0], other(x), use_reentrant=False)"), end="others.step()"
         ),
         "overwrites a saved tensor",
+    ),
+    "random numbers in another order": (
+        training("torch.rand(1); x = torch.randn(16, 4); " + PLAIN),
+        training("x = torch.randn(16, 4); torch.rand(1); " + PLAIN),
+        "At step 1",
     ),
     "freezing": (
         training(IN_TURN.format("pass", "pass"), end="own.step()"),

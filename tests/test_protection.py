@@ -11,7 +11,14 @@ import uuid
 from pathlib import Path
 
 import pytest
-from rigs.machines import NO_PROTECTION, can_refuse, has_overlays, prefix_for, with_volume
+from rigs.machines import (
+    NO_PROTECTION,
+    can_protect,
+    can_refuse,
+    has_overlays,
+    prefix_for,
+    with_volume,
+)
 from support import COMMAND, Answer, finish, run, start, verdicts
 
 from harness.environments.cache import cache_folder
@@ -301,14 +308,76 @@ def test_a_folder_too_large_for_the_mirror_is_still_read_in_full(user):
     assert user.run("mirror", text).status == 0
 
 
-@pytest.mark.parametrize("machine", ["view", "mirror"])
-def test_the_script_is_stopped_before_it_fills_the_disk(user, machine, small_disk):
-    small_disk.resize("size=200m")
+def test_beside_a_volume_a_large_file_can_be_replaced_and_a_large_folder_rewritten(user):
+    if not has_overlays():
+        pytest.skip("needs overlays")
+    large = [user.project / name for name in ("large.pt", "runs/large.pt")]
+    for path in large:
+        with path.open("wb") as file:
+            file.truncate(600_000_000)  # it takes no room
     text = """
+    assert subprocess.call("echo lost >> large.pt", shell=True)
+    os.replace("notes.txt", "large.pt")
+    torch.save(1, "runs/1/last.pt")
+    """
+    prefix = with_volume(user.top / "volume", user.project / "data")
+    answer = Answer(run(*prefix, *user.command(text, "--json"), cwd=user.project))
+    assert answer["discarded"]["changed"] == ["large.pt", "runs/1/last.pt"], answer
+    assert [path.stat().st_size for path in large] == [600_000_000] * 2
+
+
+@pytest.mark.parametrize("way", ["link", "argument", "neither"])
+def test_a_remote_disk_is_read_only_unless_the_script_is_led_there(user, small_disk, way):
+    """A tmpfs at /mnt stands for it: it is on no local device, and outside /tmp and the home."""
+    if not (has_overlays() and Path("/mnt").is_dir()):
+        pytest.skip("needs overlays, and /mnt")
+    if way == "link":
+        (user.project / "out").symlink_to("/mnt/runs")
+    (small_disk.seen / "runs").mkdir()
+    arguments = ["--", "--out=/mnt/runs/1"] * (way == "argument")
+    command = user.command("open('/mnt/runs/new.pt', 'w')", *arguments)
+    mounting = with_volume(small_disk.path, "/mnt")
+    answer = Answer(small_disk.inside(*mounting, *command, cwd=user.project))
+    words = "Read-only file system" if way == "neither" else "would have added /mnt/runs/new.pt"
+    assert words in answer.words, answer
+    assert list((small_disk.seen / "runs").iterdir()) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+def test_the_mirror_does_not_claim_to_protect_shared_memory(user):
+    command = (*prefix_for("mirror")[0], *user.command("", "--", "/dev/shm/results"))
+    done = run(*command, cwd=user.project, stdin=subprocess.DEVNULL)
+    assert (done.returncode, "is in shared memory" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("option", "read"), [("--write", "typed"), ("--to-end", "")])
+def test_only_with_write_does_explain_pass_its_input_on(user, option, read):
+    if option != "--write" and not can_protect():
+        pytest.skip("needs a protection")
+    text = f"assert sys.stdin.read() == {read!r}"
+    command = user.command(text, option, task="explain", torch="latest")
+    running = start(*command, cwd=user.project, stdin=subprocess.PIPE)
+    said = running.communicate("typed")
+    assert running.returncode == 0, said
+
+
+@pytest.mark.parametrize(
+    ("machine", "limits", "name", "size"),
+    [
+        ("view", "size=200m", "0", 100_000),
+        ("mirror", "size=200m", "0", 100_000),
+        ("view", "nr_inodes=3000", "time.time()", 0),
+    ],
+)
+def test_the_script_is_stopped_before_it_fills_the_disk(
+    user, small_disk, machine, limits, name, size
+):
+    small_disk.resize(limits)
+    text = f"""
     import time
     while True:
-        with open("log", "ab") as file:
-            file.write(bytes(100_000))
+        with open(str({name}), "ab") as file:
+            file.write(bytes({size}))
         time.sleep(0.001)
     """
     variables = {**user.variables(), "TMPDIR": str(small_disk.path)}

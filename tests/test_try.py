@@ -47,6 +47,11 @@ def test_a_clean_run_is_never_called_right(attempt):
     assert attempt(STEPS_EARLY.replace(".step()", "")).returncode == 0
 
 
+def test_a_release_where_it_fails_is_not_cleared_by_the_others(attempt):
+    script = "import torch\ntorch.nn.SiLU\n" + STEPS_EARLY.replace(".step()", "")
+    assert attempt(script).returncode == 2
+
+
 def test_bisecting_does_not_blame_a_release_that_lacks_an_api(attempt):
     done = attempt("import torch\ntorch.nn.SiLU\n" + STEPS_EARLY, "--bisect")
     assert "torch 1.4.0: other error" in done.stdout

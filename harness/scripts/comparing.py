@@ -189,8 +189,10 @@ class Comparer:
                 f"Training differs, by little. {after.name} overwrites a saved tensor{where}, "
                 "without an error. `inplace-atlas explain` shows it.",
             )
-        if raised and look.failure:
+        if look.failure:
             raise NoVerdict(f"the search for a hidden write in {after.name} failed: {look.failure}")
+        if look.extent.cut_short and not any(it.extent.cut_short for it in self._sides.values()):
+            raise NoVerdict(f"the search for a hidden write in {after.name} was {look.extent}")
         return None
 
     def _same(self) -> Comparison:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import subprocess
 import time
@@ -50,7 +51,7 @@ class Limits:
 
         if script.seconds and run.seconds >= script.seconds:
             return "time"
-        if script.protection.build and shutil.disk_usage(self._scratch).free < self._spare_bytes:
+        if script.protection.build and _free_bytes(self._scratch) < self._spare_bytes:
             return "disk"
         return "hung" if self._age > self._busy_at + script.timeout else ""
 
@@ -72,7 +73,15 @@ class Limits:
 
 @functools.cache
 def _spare_bytes(folder: Path) -> int:
-    return min(SPARE_BYTES, shutil.disk_usage(folder).free // 2)
+    return min(SPARE_BYTES, _free_bytes(folder) // 2)
+
+
+def _free_bytes(folder: Path) -> int:
+    """Many small files fill a disk by using up its inodes, so each counts as a block of 4 kB."""
+    free = shutil.disk_usage(folder).free
+    if psutil.POSIX and (status := os.statvfs(folder)).f_files:
+        return min(free, status.f_favail * 4096)
+    return free
 
 
 def _bytes_moved(process: psutil.Process) -> int:

@@ -48,10 +48,10 @@ def outcome_of(run: Run, script: Script) -> Outcome:
         raise Fault(f"it could not be started with your files protected: {last_line(printed)}")
     if "no_torch" in end or not (run.build or extent.cut_short):
         raise Fault(f"it cannot import torch ({end.get('no_torch') or last_line(printed)})")
-    if writes := [it for it in run.uncaught.values() if is_write(it["error"])]:
-        return judge({"raised": writes[0]["error"]}, {}, "cpu")
-    if writes := [death for death in run.deaths if is_write(death)]:
-        return judge({"raised": writes[0]}, {}, "cpu")
+    uncaught = [*(it["error"] for it in run.uncaught.values()), *run.deaths, end.get("raised")]
+    if write := next(filter(is_write, filter(None, uncaught)), None):
+        # The compiler wraps torch's error in a class of its own.
+        return judge({"raised": {**write, "types": ["RuntimeError"]}}, {}, "cpu")
     if error := end.get("raised"):
         _check_could_run(error, printed, script)
         if "SystemExit" in error["types"]:
