@@ -60,6 +60,7 @@ def script(body):
         "child(refused, 'spawn').join()",
         "child(refused, 'forkserver').join()",
         "subprocess.call(program('refused'))",
+        "subprocess.Popen(program('refused'))",
         "os.system(sys.executable + ' -c \"import s; s.refused()\"')",
         "multiprocessing.Pool(1).apply(refused)",
         "os.wait() if os.fork() else refused()",
@@ -97,6 +98,18 @@ def test_explain_names_a_childs_write(diagnose, body, found):
             "could not be followed",
         ),
         ("try", "subprocess.call(['sh', '-c', 'kill -SEGV $$'])", "killed by SIGSEGV"),
+        ("try", "os.fork() or time.sleep(999)", "had not ended with the script"),
+        ("explain", "threading.Thread(target=silent).start()", "silent writes are not seen"),
+        (
+            "explain",
+            "import concurrent.futures as f; f.ThreadPoolExecutor().submit(refused)",
+            "refused",
+        ),
+        (
+            "try",
+            "import concurrent.futures as f; f.ThreadPoolExecutor().submit(refused)",
+            "refused",
+        ),
         ("explain", "threading.Thread(target=fails).start()", "thread died: KeyError"),
     ],
 )
@@ -111,6 +124,10 @@ def test_children_that_end_as_usual_are_no_trouble(diagnose, project):
     body = """
     child(train).join()
     subprocess.call(["false"])
+    subprocess.Popen(["sleep", "999"])
+    monitor = child(signal.pause)
+    monitor.kill()
+    monitor.join()
     with multiprocessing.Pool(2) as pool:
         pool.apply(train)
     os.environ["PYTHONPATH"] += os.pathsep + "own"
@@ -136,6 +153,7 @@ def test_a_caught_error_is_a_note_and_the_run_goes_on(diagnose, task):
     assert "2 backward passes at s.py:13 raised the in-place error" in answer.words
     assert "failed (RuntimeError: element 0 of tensors does not require grad" in answer.words
     assert '"backward_passes": 2' in answer.stdout
+    assert "no_error" not in answer.stdout
 
 
 def test_an_error_that_is_caught_only_to_exit_is_a_finding(diagnose):
@@ -203,6 +221,7 @@ def test_compiled_code_is_run_too(diagnose, statistic, status, words):
     answer = diagnose("explain", COMPILES.format(statistic=statistic, is_used=status == 1))
     assert (answer.status, words in answer.words) == (status, True), answer
     assert answer["compiled"]["raises"] == bool(status)
+    assert answer["compiled"]["looked"]["backward_passes"] == (0 if status else 1)
 
 
 RANKS = """\

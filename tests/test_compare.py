@@ -165,6 +165,8 @@ INTEGERS = "net.q = nn.Parameter(torch.ones(4, dtype=torch.uint8), requires_grad
 LEAF = "h = x.requires_grad_(); {}; net(h).pow(2).mean().backward()"
 PIECES = "h = other(x); {}; net(h).pow(2).mean().backward()"
 WEIGHT = "{}; " + PLAIN
+BESIDE = "(net(other(x)).mean() {} extra).backward(); extra.data -= extra.grad; extra.grad = None"
+TEACHER = "teacher = nn.Linear(4, 1)"
 PAIRS = {
     "a late difference": (
         training(PLAIN, steps=300),
@@ -192,6 +194,16 @@ PAIRS = {
         training("torch.rand(1); x = torch.randn(16, 4); " + PLAIN),
         training("x = torch.randn(16, 4); torch.rand(1); " + PLAIN),
         "At step 1",
+    ),
+    "a tensor beside the optimizers": (
+        training(BESIDE.format("+"), "extra = torch.ones(1, requires_grad=True)"),
+        training(BESIDE.format("-"), "extra = torch.ones(1, requires_grad=True)"),
+        "the gradients of extra",
+    ),
+    "a network that is not trained gets no gradient": (
+        training("(net(other(x)) - teacher(x)).pow(2).mean().backward()", TEACHER),
+        training("(net(other(x)) - teacher(x).detach()).pow(2).mean().backward()", TEACHER),
+        "",
     ),
     "freezing": (
         training(IN_TURN.format("pass", "pass"), end="own.step()"),
@@ -263,6 +275,23 @@ def test_it_is_right_both_ways(compare, name):
         found
     )
     assert words in found["message"]
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "others.step(); net[0].bias.grad *= 1 - step // 2; own.step()",
+        "others.step(); step > 1 or own.step()",
+    ],
+)
+def test_steps_covers_the_last_step_of_each_optimizer(compare, end):
+    found = compare(training(PLAIN), training(PLAIN, end=end), "--steps=3")
+    assert (found["verdict"], found["step"]) == ("different", 3), found
+
+
+def test_gradients_that_are_never_finite_are_no_verdict(compare):
+    before, after = (training(f"(net(x).sum() * {n} / 0 * 0).backward()", steps=2) for n in (1, 2))
+    assert "zero or not finite" in compare(before, after)["message"]
 
 
 def test_a_fix_that_only_catches_the_error_still_raises(compare):

@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 import textwrap
 import uuid
 from pathlib import Path
@@ -148,7 +149,7 @@ def test_nothing_gets_through(user, machine, volume):
     relative = [f"./{os.path.relpath(path, user.project)}" for path in user.files]
     targets = {"TARGETS": os.pathsep.join([*map(str, user.files), *relative])}
     answer = user.run(machine, HARMS, volume=volume, env=targets)
-    assert answer.status == 0, answer
+    assert answer["looked"]["1.4.0"]["end"] == "finished", answer
 
 
 @pytest.mark.parametrize("volume", [False, True], ids=["plain", "volume"])
@@ -263,8 +264,8 @@ def test_the_rest_of_the_temporary_folder_is_the_users(user, machine, folder):
     try:
         (own / "old").write_text(WORK)
         before = state(own)
-        user.run(machine, HARMS, env={"TARGETS": str(own / "old"), "TMPDIR": "/tmp"})
-        assert state(own) == before
+        answer = user.run(machine, HARMS, env={"TARGETS": str(own / "old"), "TMPDIR": "/tmp"})
+        assert (answer["looked"]["1.4.0"]["end"], state(own)) == ("finished", before)
     finally:
         shutil.rmtree(own)
 
@@ -287,25 +288,89 @@ def test_a_cache_setting_does_not_open_the_project(user, machine):
     (user.project / "datasets").mkdir()
     (own := user.project / "datasets/mine.py").write_text(WORK)
     here = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "TRITON_CACHE_DIR"], str(user.project))
-    assert user.run(machine, HARMS, env={**here, "TARGETS": str(own)}).status == 0
+    answer = user.run(machine, HARMS, env={**here, "TARGETS": str(own)})
+    assert answer["looked"]["1.4.0"]["end"] == "finished", answer
 
 
 def test_files_of_another_group_can_be_rewritten_in_the_view(user):
     if not has_overlays() or os.geteuid():
         pytest.skip("needs overlays, and root to give files away")
+    for number in range(400):
+        (user.project / f"data/{number}").touch()
     for path in [user.top, user.project, *user.project.rglob("*")]:
         os.lchown(path, -1, 4242)
-    text = "for path in ['best.pt', 'runs/1/last.pt', 'runs/1/new.pt']: torch.save(1, path)"
-    answer = user.run("view as a plain user", text)
-    assert answer["discarded"]["changed"] == ["best.pt", "runs/1/last.pt"], answer
+    scratch = Path(tempfile.mkdtemp(dir="/var"))  # as /scratch/users/me
+    (own := scratch / "users/me").mkdir(parents=True)
+    for path in (scratch, own.parent):
+        os.chown(path, 4242, 4242)
+        path.chmod(0o755)
+    text = f"""
+    for path in ["best.pt", "runs/1/last.pt", "runs/1/new.pt", "{own}/new.pt"]:
+        torch.save(1, path)
+    """
+    try:
+        answer = user.run("view as a plain user", text)
+    finally:
+        shutil.rmtree(scratch)
+    assert (answer.status, answer["discarded"]["changed"]) == (0, ["best.pt", "runs/1/last.pt"])
 
 
-def test_a_folder_too_large_for_the_mirror_is_still_read_in_full(user):
+def test_a_folder_too_large_for_the_mirror_is_read_in_full_and_named_as_the_cause(user):
     (folder := user.project / "data/images").mkdir()
-    for number in range(5001):
-        (folder / str(number)).touch()
-    text = "assert sum(len(names) for _, _, names in os.walk('data')) == 5002"
-    assert user.run("mirror", text).status == 0
+    for number in range(50_001):
+        os.link(user.files[3], folder / str(number))
+    text = """
+    assert sum(len(names) for _, _, names in os.walk("data")) == 50_002
+    open("data/new", "w")
+    """
+    answer = Answer(run(*prefix_for("mirror")[0], *user.command(text), cwd=user.project))
+    assert "too large to mirror, and take no new files: data." in answer.words, answer
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_new_files_go_through_links_arguments_and_argv(user, machine):
+    (user.project / "runs/out").symlink_to(user.top / "elsewhere")
+    text = """
+    assert sys.argv[0] == "s.py"
+    open("runs/out/linked", "w")
+    open(sys.argv[1].partition("=")[2] + "named", "w")
+    """
+    answer = user.run(machine, text, "--", f"--out={user.top}/home/")
+    added = [str(user.top / name) for name in ("elsewhere/linked", "home/named")]
+    assert answer["discarded"]["added"] == added, answer
+
+
+def test_the_mirror_has_one_path_so_that_caches_are_found_again(user):
+    first, second = (user.run("mirror", "sys.exit(str(hash(os.getcwd())))") for _ in range(2))
+    assert first["cells"][0]["message"] == second["cells"][0]["message"]
+
+
+@pytest.mark.parametrize(("task", "torch"), [("try", "1.4.0"), ("explain", "latest")])
+def test_a_refusal_that_the_script_catches_is_no_all_clear(user, task, torch):
+    text = """
+    for epoch in range(5):
+        torch.ones(1, requires_grad=True).exp().sum().backward()
+        try:
+            epoch % 4 or open("best.pt", "w")
+        except OSError:
+            pass
+    """
+    answer = user.run("mirror", text, task=task, torch=torch)
+    assert (answer.status, "at s.py:7 was refused 2 times" in answer.words) == (2, True), answer
+
+
+def test_a_stopped_build_leaves_no_lock_in_the_cache(user):
+    text = """
+    import time
+    from torch.utils.file_baton import FileBaton
+    os.mkdir(os.path.expanduser("~/.cache/torch_extensions/mine"))
+    baton = FileBaton(os.path.expanduser("~/.cache/torch_extensions/mine/lock"))
+    assert baton.try_acquire()
+    time.sleep(999)
+    """
+    command = (*prefix_for("view")[0], *user.command(text, "--seconds=1"))
+    assert "Cut short" in run(*command, cwd=user.project, env=user.variables()).stdout
+    assert list((user.top / "home/.cache/torch_extensions/mine").iterdir()) == []
 
 
 def test_beside_a_volume_a_large_file_can_be_replaced_and_a_large_folder_rewritten(user):
@@ -326,7 +391,7 @@ def test_beside_a_volume_a_large_file_can_be_replaced_and_a_large_folder_rewritt
     assert [path.stat().st_size for path in large] == [600_000_000] * 2
 
 
-@pytest.mark.parametrize("way", ["link", "argument", "neither"])
+@pytest.mark.parametrize("way", ["link", "argument", "variable", "neither"])
 def test_a_remote_disk_is_read_only_unless_the_script_is_led_there(user, small_disk, way):
     """A tmpfs at /mnt stands for it: it is on no local device, and outside /tmp and the home."""
     if not (has_overlays() and Path("/mnt").is_dir()):
@@ -337,7 +402,8 @@ def test_a_remote_disk_is_read_only_unless_the_script_is_led_there(user, small_d
     arguments = ["--", "--out=/mnt/runs/1"] * (way == "argument")
     command = user.command("open('/mnt/runs/new.pt', 'w')", *arguments)
     mounting = with_volume(small_disk.path, "/mnt")
-    answer = Answer(small_disk.inside(*mounting, *command, cwd=user.project))
+    variables = {"SCRATCH": "/mnt/runs"} if way == "variable" else {}
+    answer = Answer(small_disk.inside(*mounting, *command, cwd=user.project, env=variables))
     words = "Read-only file system" if way == "neither" else "would have added /mnt/runs/new.pt"
     assert words in answer.words, answer
     assert list((small_disk.seen / "runs").iterdir()) == []

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from harness.scripts.script import Script
 
 Command = Callable[..., None]
-PATH = click.Path(path_type=Path)
+PATH = click.Path()
 
 # How long a script runs after its first backward pass, unless the user says how far to look.
 SECONDS, SECONDS_ON_EACH_RELEASE = 120, 10
@@ -97,16 +96,20 @@ class Request:
         if self.to_end and (self.steps or self.seconds):
             raise BadInput("--to-end sets no limit, so give it without --steps and --seconds.")
 
-    def scripts(self, paths: Sequence[Path], usual_seconds: int) -> list["Script"]:
+    def scripts(self, typed: Sequence[str], usual_seconds: int) -> list["Script"]:
         """Also says what protects the user's files, or asks whether to go on without."""
         from harness.protection.choosing import choose_protection
         from harness.protection.stage import Places
-        from harness.scripts.script import Script
+        from harness.scripts.script import Script, checked_path
 
+        paths = list(map(checked_path, typed))
         protection = choose_protection(Places.of(paths[0], self.arguments), self.write)
         seconds = self.seconds or (None if self.to_end or self.steps else usual_seconds)
-        limits = (self.steps, seconds, self.timeout or SECONDS)
-        return [Script(path, self.arguments, protection, *limits) for path in paths]
+        timeout = self.timeout or SECONDS
+        return [
+            Script(path, as_typed, self.arguments, protection, self.steps, seconds, timeout)
+            for path, as_typed in zip(paths, typed, strict=True)
+        ]
 
 
 @click.command("try")
@@ -117,7 +120,7 @@ class Request:
 @here_option
 @script_options(SECONDS_ON_EACH_RELEASE)
 def try_(
-    path: Path,
+    path: str,
     ranges: tuple[str, ...],
     pythons: tuple[str, ...],
     bisect: bool,
@@ -132,9 +135,9 @@ def try_(
     from harness.scripts.trial_view import trial_json, trial_lines
     from harness.scripts.trying import Trial, check_targets
 
-    request, path = Request(**options), checked_path(path)
+    request = Request(**options)
     targets = choose_targets(ranges or ["all"] * bisect, pythons)
-    check_targets(targets, path, extras, bisect)
+    check_targets(targets, checked_path(path), extras, bisect)
     (script,) = request.scripts([path], SECONDS_ON_EACH_RELEASE)
     trial = Trial(script, extras, one_at_a_time=here or not script.protection.build)
     (trial.bisect if bisect else trial.run_all)(targets)
@@ -148,7 +151,7 @@ def try_(
 @one_python_option
 @script_options(SECONDS)
 def explain(
-    path: Path,
+    path: str,
     torches: tuple[str, ...],
     pythons: tuple[str, ...],
     extras: tuple[str, ...],
@@ -165,7 +168,7 @@ def explain(
 
     request, paths = Request(**options), [checked_path(path)]
     host = one_host("explain", paths, torches, pythons, extras)
-    (script,) = request.scripts(paths, SECONDS)
+    (script,) = request.scripts([path], SECONDS)
     found = explain(script, host)
     screen.echo(found.as_json() if as_json else "\n".join(found.lines()).rstrip())
     sys.exit(found.status)
@@ -178,7 +181,7 @@ def explain(
 @click.option("--here", is_flag=True, expose_value=False, help="Take turns, as the two always do.")
 @script_options(SECONDS)
 def compare(
-    given: tuple[Path, Path],
+    given: tuple[str, str],
     torches: tuple[str, ...],
     pythons: tuple[str, ...],
     extras: tuple[str, ...],
@@ -195,6 +198,6 @@ def compare(
 
     request, paths = Request(**options), list(map(checked_path, given))
     host = one_host("compare", paths, torches, pythons, extras)
-    found = Comparer(host, *request.scripts(paths, SECONDS)).compare()
+    found = Comparer(host, *request.scripts(given, SECONDS)).compare()
     screen.echo(found.as_json() if as_json else "\n".join(found.lines()).rstrip())
     sys.exit(found.status)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+OWNED = "owned-by-inplace-atlas"  # a link to a folder of ours that goes when the link does
+
 
 def marked(mark: str) -> list[psutil.Process]:
     return [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
@@ -33,6 +35,10 @@ def delete_tree(top: str | os.PathLike[str]) -> None:
             with contextlib.suppress(OSError):
                 if not folder.is_symlink():
                     folder.chmod(0o700)
+                elif folder.name == OWNED:
+                    owned = folder.readlink()
+                    folder.unlink()  # first, because another run may take the path at once
+                    delete_tree(owned)
     shutil.rmtree(top, ignore_errors=True)
 
 

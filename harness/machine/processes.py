@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from subprocess import DEVNULL, PIPE
 
 import psutil
 
+from harness.machine.janitor import OWNED
+
 JANITOR = Path(__file__).with_name("janitor.py")
 # The janitor knows our descendants by this variable, even those that left their process group.
 MARK = f"INPLACE_ATLAS_{os.urandom(8).hex().upper()}"
@@ -26,6 +29,20 @@ def scratch_folder() -> Path:
     """A new folder that lasts no longer than the host."""
     with _starting:
         return Path(tempfile.mkdtemp(dir=_watched_folder()))
+
+
+def steady_folder(name: str, owner: Path) -> Path:
+    """A new folder with the same path each time, unless another run has that one.
+
+    It is deleted with the scratch folder `owner`.
+    """
+    for number in itertools.count():
+        folder = Path(tempfile.gettempdir()).resolve() / f"inplace-atlas-{name}{number}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(0o700)
+            break
+    (owner / OWNED).symlink_to(folder)
+    return folder
 
 
 def start(
@@ -71,6 +88,17 @@ def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
             parent = psutil.Process(process.pid)
             return [parent, *parent.children(recursive=True)]
     return []
+
+
+def survivors(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """What is still running in the process group of one that has ended."""
+    found = []
+    for pid in psutil.pids() if sys.platform != "win32" else []:
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == process.pid:
+                member = psutil.Process(pid)
+                found += [member] * (member.status() != psutil.STATUS_ZOMBIE)
+    return found
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import getpass
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -20,18 +21,14 @@ OWN_FOLDERS = (
 
 def cache_folders(variables: Mapping[str, str], working: Sequence[Path]) -> list[Path]:
     """Those that are missing are made, and taken away at the end if they are still empty."""
-
-    def folder(name: str, default: Path) -> Path:
-        return Path(os.path.realpath(os.path.expanduser(variables.get(name) or default)))
-
+    folder = functools.partial(_folder, variables)
     home = folder("HOME", Path("~"))
     base = folder("XDG_CACHE_HOME", home / ".cache")
-    extensions = (home / "Library/Caches" if psutil.MACOS else base) / "torch_extensions"
     # Only named parts, because people keep files of their own in TORCH_HOME and HF_HOME.
     parts = [
         (folder("TORCH_HOME", base / "torch"), ["hub", "kernels"]),
         (folder("HF_HOME", base / "huggingface"), ["assets", "datasets", "hub", "modules", "xet"]),
-        (folder("TORCH_EXTENSIONS_DIR", extensions), [""]),
+        (_extensions(variables), [""]),
         (Path(variables.get("TRITON_HOME") or home, ".triton").resolve(), [""]),
         *((folder(name, base), [""]) for name in OWN_FOLDERS if variables.get(name)),
     ]
@@ -43,6 +40,29 @@ def cache_folders(variables: Mapping[str, str], working: Sequence[Path]) -> list
         for cache in ((root / name).resolve() for name in names)
         if not any(own.is_relative_to(cache) for own in users) and _make(cache)
     ]
+
+
+def build_locks(variables: Mapping[str, str], holders: Iterable[psutil.Process]) -> list[Path]:
+    """The locks that these processes hold on extensions that they are building.
+
+    One that a killed build leaves in the cache makes every later run wait for ever.
+    """
+    paths: list[Path] = []
+    for process in holders:
+        with contextlib.suppress(psutil.Error):
+            paths += [Path(file.path) for file in process.open_files()]
+    cache = _extensions(variables)
+    return [path for path in paths if path.name == "lock" and path.is_relative_to(cache)]
+
+
+def _folder(variables: Mapping[str, str], name: str, default: Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(variables.get(name) or default)))
+
+
+def _extensions(variables: Mapping[str, str]) -> Path:
+    usual = _folder(variables, "XDG_CACHE_HOME", Path("~/.cache"))
+    base = Path("~/Library/Caches") if psutil.MACOS else usual
+    return _folder(variables, "TORCH_EXTENSIONS_DIR", base / "torch_extensions")
 
 
 def inductor_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -41,7 +41,11 @@ class Protection:
         inductor = inductor_variables(variables)
         caches = cache_folders({**variables, **inductor}, places.working)
         stage = self.build(places, scratch, [*caches, *shared])
-        return replace(stage, variables={**inductor, **stage.variables})
+        changed = {**inductor, **stage.variables}
+        if "PYTHONPATH" in variables:
+            folders = variables["PYTHONPATH"].split(os.pathsep)
+            changed["PYTHONPATH"] = os.pathsep.join(map(stage.seen_as, folders))
+        return replace(stage, variables=changed)
 
 
 VIEW = Protection(
@@ -91,7 +95,7 @@ def why_it_fails(protection: Protection, places: Places) -> str:
         scratch.mkdir()
         shared.mkdir()
         guarded.write_text("kept")
-        stage = protection.build(places, scratch, [shared])
+        stage = protection.build(replace(places, is_trial=True), scratch, [shared])
         command = [*stage.prefix, "/bin/sh", "-c", PROBE, guarded, shared / "ran"]
         done = processes.run(command, os.environ, stage.cwd)
         if not (shared / "ran").exists():

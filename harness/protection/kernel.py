@@ -44,18 +44,28 @@ def enter_view(layers: list[dict[str, Any]], binds: list[dict[str, Any]]) -> Non
     _enter_namespace()
     _call("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
     # All are made first and placed later, because placing one hides what the next is made from.
-    trees = [(_layer(**layer), layer["folder"], True) for layer in layers]
+    trees = []
+    for layer in layers:
+        with _may_fail_unless(
+            layer["required"]
+        ):  # it may have been deleted since the plan was made
+            trees.append((_layer(**layer), layer["folder"], layer["required"]))
     for bind in binds:
-        with contextlib.suppress(*[] if bind["required"] else [OSError]):
+        with _may_fail_unless(bind["required"]):
             tree = _copy_of(bind["source"], bind["writable"])
             trees.append((tree, bind["target"], bind["required"]))
     _set_read_only(AT_FDCWD, b"/", True)
     with contextlib.suppress(OSError):
         _set_read_only(AT_FDCWD, b"/proc", False, 0)  # CUDA names its threads there
     for tree, target, required in trees:
-        with contextlib.suppress(*[] if required else [OSError]):
+        with _may_fail_unless(required):
             where = os.fsencode(target)
             _call("syscall", MOVE_MOUNT, tree, b"", AT_FDCWD, where, MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def _may_fail_unless(required: bool) -> contextlib.AbstractContextManager[None]:
+    """Passes over a mount that fails. What it would have covered is then read-only, or empty."""
+    return contextlib.nullcontext() if required else contextlib.suppress(OSError)
 
 
 def _enter_namespace() -> None:

@@ -8,10 +8,11 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from harness.errors import Fault
+from harness.machine.processes import steady_folder
 from harness.protection.stage import (
     ADDED,
     CHANGED,
@@ -22,21 +23,23 @@ from harness.protection.stage import (
     Stage,
     entries,
     entries_within,
+    is_tooling,
     kernel_prefix,
 )
 
 # A larger subfolder is one link, and takes no new files. It is all or nothing, because `os.walk`
 # would pass over a link further down, and the script would miss some of its data.
-FOLDER_ENTRIES = 5_000
-ALL_ENTRIES = 50_000
-LINKED_WHOLE = ".git"  # git does not accept a link for HEAD
+FOLDER_ENTRIES = 50_000
+ALL_ENTRIES = 100_000
 
 
 def stage_mirror(places: Places, scratch: Path, writable: Sequence[Path]) -> Stage:
     for folder in (*places.working, *places.named):
         if folder.is_relative_to(SHARED_MEMORY):
             raise Fault(f"{folder} is in shared memory, which has to stay writable")
-    mirror, temporary = Mirror(places.working, scratch / "m"), scratch / "t"
+    # Hugging Face's datasets and torch's extensions go by a file's path, and would fill their
+    # caches anew on each run if the mirror's path changed.
+    mirror, temporary = Mirror(places, steady_folder("mirror", scratch) / "m"), scratch / "t"
     temporary.mkdir()
     allowed = [mirror.root, temporary, *writable]
     if sys.platform == "darwin":
@@ -45,7 +48,8 @@ def stage_mirror(places: Places, scratch: Path, writable: Sequence[Path]) -> Sta
         prefix = kernel_prefix(scratch, writable=[*allowed, SHARED_MEMORY])
     cwd = mirror.place_of(places.here)
     variables = {"TMPDIR": str(temporary), "PWD": str(cwd)}
-    return Stage(cwd, prefix, variables, str(mirror.root), mirror.changes)
+    root = str(mirror.root)
+    return Stage(cwd, prefix, variables, root, mirror.seen_as, mirror.too_large, mirror.changes)
 
 
 def _sandbox_prefix(allowed: Sequence[Path]) -> list[str | Path]:
@@ -59,15 +63,30 @@ def _sandbox_prefix(allowed: Sequence[Path]) -> list[str | Path]:
 class Mirror:
     """It begins at the file system's root, so that `../data` leads where it always did."""
 
-    def __init__(self, working: Sequence[Path], root: Path) -> None:
-        self.root, self._working = root, working
-        self._on_the_way = {step for folder in working for step in (folder, *folder.parents)}
-        self._entries_left = ALL_ENTRIES
+    def __init__(self, places: Places, root: Path) -> None:
+        self.root, self._working = root, places.working
+        self.too_large: list[Path] = []
+        self._entries_left = 0 if places.is_trial else ALL_ENTRIES
         self._made: dict[Path, dict[str, tuple[int, int]]] = {}
+        self._whole: set[Path] = set()  # mirrored to any depth
+        self._on_the_way = _with_parents(self._working)
+        inside = [it for it in self._on_the_way if any(map(it.is_relative_to, self._working))]
+        for entry in (entry for folder in sorted(inside) for entry in entries(folder)):
+            if entry.is_dir(follow_symlinks=False) and not is_tooling(entry):
+                self._choose(Path(entry))
+        for folder in (*places.linked, *places.named):
+            if not self._is_mirrored(folder) and os.access(folder, os.W_OK):
+                self._choose(folder)
+        self._on_the_way |= _with_parents(self._whole)
         self._fill(Path("/"), whole=False)
 
     def place_of(self, real: Path) -> Path:
         return Path(f"{self.root}{real}")
+
+    def seen_as(self, path: str) -> str:
+        if os.path.isabs(path) and self._is_mirrored(real := Path(os.path.realpath(path))):
+            return f"{self.root}{real}{'/' * path.endswith('/')}"
+        return path
 
     def changes(self, real: Path = Path("/")) -> Iterator[Change]:
         made, now = self._made[real], self._stamps(real)
@@ -80,36 +99,46 @@ class Mirror:
             elif stamp != made[name]:
                 yield CHANGED, real / name
 
+    def _is_mirrored(self, real: Path) -> bool:
+        return any(it in self._whole or it in self._working for it in (real, *real.parents))
+
+    def _choose(self, folder: Path) -> None:
+        if folder in self._on_the_way or self.root.is_relative_to(folder):
+            return
+        found = entries_within(folder, min(FOLDER_ENTRIES, self._entries_left))
+        if found is None:
+            self.too_large.append(folder)
+        else:
+            self._entries_left -= len(found)
+            self._whole.add(folder)
+
     def _fill(self, real: Path, whole: bool) -> None:
         (folder := self.place_of(real)).mkdir()
-        is_working = any(map(real.is_relative_to, self._working))
-        for entry in entries(real):
+        whole, is_working = whole or real in self._whole, self._is_mirrored(real)
+        # Apart from the listing, because a folder on the way may be closed to listing.
+        near = self._on_the_way if real in self._on_the_way else ()
+        steps = {step.name for step in near if step.parent == real != step}
+        for name in steps:
+            self._fill(real / name, whole)
+        for entry in (entry for entry in entries(real) if entry.name not in steps):
             place = os.path.join(folder, entry.name)
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if entry.is_symlink():
-                    os.symlink(os.readlink(entry), place)
-                elif entry.is_dir() and Path(entry) in self._on_the_way:
-                    continue
-                elif entry.is_dir() and (whole or (is_working and self._fits(entry))):
-                    self._fill(Path(entry), whole=True)
+                    target = os.readlink(entry)
+                    os.symlink(self.seen_as(target) if is_working else target, place)
+                elif whole and entry.is_dir() and entry.name != ".git":  # git takes no linked HEAD
+                    self._fill(Path(entry), whole)
                 # A copy, so that what a script puts beside its resolved `__file__` lands here too.
                 elif is_working and entry.name.endswith(".py") and entry.is_file():
                     shutil.copy2(entry, place)
                 else:
                     os.symlink(entry.path, place)
-        # Apart from the listing, because a folder on the way may be closed to listing.
-        for step in self._on_the_way:
-            if step.parent == real != step:
-                self._fill(step, whole=False)
         self._made[real] = self._stamps(real)
-
-    def _fits(self, folder: os.DirEntry[str]) -> bool:
-        if folder.name == LINKED_WHOLE or self.root.is_relative_to(folder.path):
-            return False
-        found = entries_within(folder.path, min(FOLDER_ENTRIES, self._entries_left))
-        self._entries_left -= len(found or [])
-        return found is not None
 
     def _stamps(self, real: Path) -> dict[str, tuple[int, int]]:
         found = {e.name: e.stat(follow_symlinks=False) for e in entries(self.place_of(real))}
         return {name: (status.st_ino, status.st_mtime_ns) for name, status in found.items()}
+
+
+def _with_parents(folders: Iterable[Path]) -> set[Path]:
+    return {step for folder in folders for step in (folder, *folder.parents)}

@@ -21,12 +21,15 @@ from harness.protection.stage import (
     Stage,
     entries,
     entries_within,
+    glance,
+    is_tooling,
     kernel_prefix,
     nearest_folder,
 )
 
 ROOT = Path("/")
 KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
+SYSTEM_FOLDERS = {"bin", "boot", "etc", "lib", "lib64", "run", "sbin", "usr"}
 # For what an overlay cannot copy by itself as the script writes: see `_stand_in` and `_adopt`.
 COPIED_BYTES = 500_000_000
 COPIED_ENTRIES = 20_000
@@ -68,20 +71,20 @@ class View:
         self._required = [places.here, Path(tempfile.gettempdir()).resolve()]
 
         self._cover_shared_memory()
-        # `outputs -> /scratch/me` is how many people keep their results on another disk.
-        linked = [nearest_folder(e.path) for e in entries(places.here) if e.is_symlink()]
-        near = [*places.named, *linked, places.here.parent, *map(nearest_folder, ("~", "/tmp"))]
+        near = [*places.named, *places.linked, places.here.parent]
+        near += map(nearest_folder, ("~", "/tmp", "/var/tmp"))
+        near += (folder for folder in _named_by_variables() if folder not in self._holders)
         wanted = [*self._working, *self._required, *(f for f in near if os.access(f, os.W_OK))]
         # Asking a network disk that the script never uses could hang, so only local ones are added.
-        local = [Path(entry) for entry in entries(ROOT) if Path(entry) not in mounts]
+        local = [Path(entry) for entry in entries(ROOT) if entry.name not in SYSTEM_FOLDERS]
+        local = [folder for folder in local if folder not in mounts]
         local += [mount for mount, source in mounts.items() if source.startswith("/dev/")]
         local = [f for f in local if f not in self._holders and f.is_dir() and not f.is_symlink()]
         for folder in sorted({self._widened(folder) for folder in (*wanted, *local)} - {ROOT}):
             if not (self.layer_of(folder) or any(map(folder.is_relative_to, KERNEL_FOLDERS))):
                 self._cover(folder)
-        if os.geteuid():
-            for folder in wanted:
-                self._adopt(folder, with_contents=folder in (*self._working, *places.named))
+        if os.geteuid() and not places.is_trial:
+            self._adopt(wanted, [*self._working, *places.named, *places.linked])
 
     def layer_of(self, path: Path) -> Layer | None:
         return next((it for it in reversed(self.layers) if path.is_relative_to(it.folder)), None)
@@ -127,7 +130,8 @@ class View:
         for entry in sorted(entries(layer.folder), key=lambda e: (e.is_dir(), _size(e))):
             real, copy = Path(entry), layer.lower / entry.name
             if entry.is_symlink():
-                copy.symlink_to(real.readlink())
+                with contextlib.suppress(FileNotFoundError):
+                    copy.symlink_to(real.readlink())
             elif not entry.is_dir():
                 if not self._copy_file(entry, copy):
                     copy.symlink_to(originals / entry.name)
@@ -162,21 +166,42 @@ class View:
         self._entries_left -= len(found)
         return True
 
-    def _adopt(self, folder: Path, with_contents: bool) -> None:
-        """In a user namespace, an overlay cannot copy what has another owner or group, as a team's
-        shared folder does. So such folders and files are put into the upper layer beforehand."""
-        layer = self.layer_of(folder)
-        if not layer or layer.in_memory or not os.access(folder, os.W_OK):
-            return
-        upper = layer.upper / folder.relative_to(layer.folder)
-        upper.mkdir(parents=True, exist_ok=True)
-        for entry in entries(folder) if with_contents and layer.lower == layer.folder else []:
-            if _is_foreign(entry) and self._entries_left and os.access(entry, os.W_OK):
-                if entry.is_dir():
-                    self._entries_left -= 1
-                    self._adopt(Path(entry), with_contents)
-                elif not (upper / entry.name).exists():
-                    self._copy_file(entry, upper / entry.name)
+    def _adopt(self, wanted: Sequence[Path], written: Sequence[Path]) -> None:
+        """In a user namespace, an overlay cannot copy what has another owner or group: a team's
+        shared folder, or the `/scratch/users` above one's own. So the way to each folder that the
+        user may write to is made in the upper layer beforehand, and so are a team's files."""
+
+        def enters(folder: os.DirEntry[str]) -> bool:
+            return Path(folder) not in self._mounts and _is_foreign(folder)
+
+        near = list(glance(written, lambda it: Path(it) not in self._mounts and not is_tooling(it)))
+        far = glance((layer.folder for layer in self.layers), enters)
+        found = [*filter(_is_foreign, near), *far]
+        folders = [Path(entry) for entry in found if entry.is_dir(follow_symlinks=False)]
+        own = (folder / Path.home().name for folder in folders)  # among more than a glance shows
+        for folder in (*wanted, *folders, *filter(os.path.isdir, own)):
+            if os.access(folder, os.W_OK) and (upper := self._in_upper_layer(folder)):
+                upper.mkdir(parents=True, exist_ok=True)
+        files = [it for it in near if it.is_file(follow_symlinks=False) and _is_foreign(it)]
+        # What a script rewrites is newer than the data that it reads.
+        for entry in sorted(files, key=lambda it: -it.stat().st_mtime):
+            if os.access(entry, os.W_OK) and (upper := self._in_upper_layer(Path(entry))):
+                upper.parent.mkdir(parents=True, exist_ok=True)
+                if not upper.exists():
+                    self._copy_file(entry, upper)
+
+    def _in_upper_layer(self, path: Path) -> Path | None:
+        """None if it needs no adopting: a stand-in's files are the user's own copies."""
+        layer = self.layer_of(path)
+        if not layer or layer.in_memory or layer.lower != layer.folder:
+            return None
+        return layer.upper / path.relative_to(layer.folder)
+
+
+def _named_by_variables() -> list[Path]:
+    """Such as $SCRATCH."""
+    values = (value for value in os.environ.values() if value.startswith("/") and ":" not in value)
+    return [it for it in map(nearest_folder, values) if SYSTEM_FOLDERS.isdisjoint(it.parts[1:2])]
 
 
 def _size(entry: os.DirEntry[str]) -> int:

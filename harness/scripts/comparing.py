@@ -117,7 +117,11 @@ class Comparer:
             if not (kinds := _kinds_of_error(side)):
                 break
             if kinds <= set(self._settings.copies):
-                raise NoVerdict(f"{side.name} raises where the write cannot be made harmless")
+                self._notes = []
+                raise NoVerdict(
+                    f"{side.name} raises where the write cannot be made on a copy, as in compiled "
+                    "code or in a thread. Compare the two without torch.compile or threads"
+                )
             self._settings = replace(self._settings, copies=(*self._settings.copies, *kinds))
             self._notes = [
                 f"{side.name} raises the in-place error. Its gradients are those that it would "
@@ -137,7 +141,10 @@ class Comparer:
         side = self._run("after", replace(self._settings, role="survey", entries=entries))
         self._sides["after"], self._suspects = side, Suspects.listed_in(self._settings.folder)
         if not (side.taken or side.extent.cut_short or _kinds_of_error(side)):
-            raise NoVerdict(f"{side.name} takes no step, so it has no gradient to compare")
+            raise NoVerdict(
+                f"{side.name} takes no step on a tensor that lasts, so it cannot be matched. A "
+                "script that makes new weights for each step can be compared only with its like"
+            )
         return side
 
     def _beyond_rounding(self) -> Comparison | None:
@@ -210,8 +217,10 @@ class Comparer:
                 f"{before.name} took {plural(before.most_steps, 'step')} before it was stopped, "
                 f"and {after.name} {after.most_steps:,}"
             )
+        if not before.run.compared.has_finite:
+            raise NoVerdict(f"every gradient of {before.name} is zero or not finite")
         sides.check_own_sources(before, after)
-        what = plural(len(before.trained), "parameter")
+        what = plural(len(before.trained), "tensor" if before.unapplied else "parameter")
         return Comparison(
             SAME, f"The gradients are the same: {what}, over {plural(steps, 'step')}."
         )

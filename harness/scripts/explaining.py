@@ -15,7 +15,7 @@ from harness.running.verdicts import Outcome, is_about_a_write
 from harness.scripts.diagnosis import mechanism_of
 from harness.scripts.extent import Extent, discarded, discarded_notes
 from harness.scripts.hosts import Host
-from harness.scripts.outcomes import blind_spots, notes_of, outcome_or_fault
+from harness.scripts.outcomes import blind_spots, is_write, notes_of, outcome_or_fault
 from harness.scripts.places import at, place_of
 from harness.scripts.run import Run
 from harness.scripts.running import Task
@@ -60,6 +60,10 @@ class Look:
     def raises(self) -> bool:
         outcome = self.outcome
         return isinstance(outcome, Outcome) and is_about_a_write(outcome.verdict, outcome.message)
+
+    @property
+    def catches(self) -> bool:
+        return any(is_write(raised["error"]) for raised, _ in self.run.caught)
 
     @property
     def failure(self) -> str:
@@ -116,6 +120,8 @@ class Explanation:
                 yield f"{UNSEEN} {eager.failure}"
         elif isinstance(eager.outcome, Fault):
             yield f"The script did not run to its end: {eager.failure}"
+        elif eager.failure and eager.extent.end != "failed":  # a child did
+            yield f"{eager.failure}. Its work was not checked, so this is not an all-clear."
         elif eager.failure:
             yield f"The script failed for another reason: {eager.failure}"
         elif self.status == Status.AS_EXPECTED:
@@ -128,16 +134,17 @@ class Explanation:
         if not compiled:
             return
         start = "The script uses torch.compile, so it ran twice: eagerly, and then compiled."
-        if compiled.raises and eager.raises:
-            yield f"{start} Both runs raise."
-        elif compiled.raises:
+        eager_raises = eager.raises or eager.catches
+        if compiled.raises or compiled.catches:
             only = "The compiled run raises" if eager.failure else "Only the compiled code raises"
-            yield f"{start} {only}, and no line can be named inside it: {compiled.failure}"
+            cause = f": {compiled.failure}" if compiled.raises else "."
+            which = f"{only}, and no line can be named inside it{cause}"
+            yield f"{start} {'Both runs raise.' if eager_raises else which}"
         elif compiled.failure:
             yield f"{start} The compiled run failed: {compiled.failure}"
         else:
             which = (
-                "Only the eager run raises" if eager.raises else "The compiled run raised nothing"
+                "Only the eager run raises" if eager_raises else "The compiled run raised nothing"
             )
             yield (
                 f"{start} {which}. It had {compiled.extent.counts} compiled, in which only torch's "
@@ -153,7 +160,10 @@ class Explanation:
                 "torch": eager.run.build.get("version", ""),
                 "looked": asdict(eager.extent),
                 "compiled": compiled
-                and {"raises": compiled.raises, "looked": asdict(compiled.extent)},
+                and {
+                    "raises": compiled.raises or compiled.catches,
+                    "looked": asdict(compiled.extent),
+                },
                 "protection": eager.script.protection.name,
                 "discarded": discarded(eager.run.changes),
             }

@@ -12,8 +12,7 @@ from harness.scripts.run import Run
 CUTS = {
     "time": "it was still running {seconds:.0f} s after its first backward pass. Add --to-end to "
     "let it finish, or choose how far to look with --steps N",
-    "disk": "the temporary folder's disk was filling up. Point TMPDIR at a larger disk, or choose "
-    "how far to look with --steps N",
+    "disk": "the temporary folder's disk was filling up. Point TMPDIR at a larger disk",
     "budget": "the gradients outgrew their budget on disk. Choose how far to look with --steps N",
     "stalled": "it went on with backward passes, and its optimizer took no more steps. Use "
     "--to-end in place of --steps",
@@ -84,7 +83,7 @@ def discarded_notes(changes: Iterable[Change]) -> list[str]:
         if paths:
             more = f" and {len(paths) - FILES_NAMED:,} more" if paths[FILES_NAMED:] else ""
             parts.append(f"{kind} {', '.join(paths[:FILES_NAMED])}{more}")
-    return [f"Your files are as they were. The script would have {'; '.join(parts)}."] * bool(parts)
+    return [f"Its writes were discarded. The script would have {'; '.join(parts)}."] * bool(parts)
 
 
 def _is_litter(path: Path) -> bool:

@@ -34,6 +34,7 @@ class Limits:
         self._age = self._looked_at = self._said_at = self._busy_at = 0.0
         self._work: dict[int, tuple[float, int]] = {}
         self._counts = (0, 0)
+        self._ended_at: float | None = None
 
     def reason_to_stop(self, run: Run) -> str:
         now, script = time.monotonic(), self._script
@@ -55,12 +56,23 @@ class Limits:
             return "disk"
         return "hung" if self._age > self._busy_at + script.timeout else ""
 
+    def survivors_are_at_work(self, run: Run) -> bool:
+        """Once the script has ended. Idle ones, such as a logger's service, are not waited for."""
+        survivors = processes.survivors(self._process)
+        if self._ended_at is None:
+            self._ended_at = self._age
+        if survivors and self._age < max(self._ended_at, self._busy_at) + 2 * LOOK_SECONDS:
+            return True
+        run.outliving = any(map(_has_torch, survivors))
+        return False
+
     def _look_at_processes(self, run: Run) -> None:
         before, self._work = self._work, {}
-        for member in processes.family(self._process):
+        for member in processes.family(self._process) or processes.survivors(self._process):
             with contextlib.suppress(psutil.Error):
                 self._work[member.pid] = sum(member.cpu_times()[:4]), _bytes_moved(member)
-                if member.pid not in run.followed and _has_torch(member):
+                is_unknown = member.pid not in run.followed
+                if is_unknown and _has_torch(member) and _is_a_program_of_its_own(member):
                     run.unfollowed.add(member.pid)
         growth = [(work, before.get(pid, (0, 0))) for pid, work in self._work.items()]
         if (
@@ -92,8 +104,12 @@ def _bytes_moved(process: psutil.Process) -> int:
 
 
 def _has_torch(process: psutil.Process) -> bool:
-    """A child that is about to become another program still has its parent's libraries."""
     with contextlib.suppress(OSError):
-        has_it = b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
-        return has_it and process.cmdline() != getattr(process.parent(), "cmdline", list)()
+        return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
     return False
+
+
+def _is_a_program_of_its_own(process: psutil.Process) -> bool:
+    """A child that is about to become another program still has its parent's libraries."""
+    parent = process.parent()
+    return not parent or process.cmdline() != parent.cmdline()

@@ -3,8 +3,10 @@
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from harness.cases.source import shortened
 from harness.environments.environment import last_line
 from harness.errors import Fault
 from harness.protection.choosing import RISK
@@ -21,16 +23,16 @@ from harness.scripts.extent import Extent, plural
 from harness.scripts.places import at, place_of
 from harness.scripts.run import Run
 from harness.scripts.script import SEVERAL_RANKS, Script
-from harness.worker.channel import INPLACE_ERROR, Message, speaks_of_a_write
+from harness.worker.channel import INPLACE_ERROR, REFUSED_FILE, Message, speaks_of_a_write
 
 NO_BACKWARD = "It ran no backward pass, so there was nothing to check."
 ONE_RANK = "It ran as a single rank, so the bugs that need several ranks could not show."
-# How the kernel's refusals reach Python, from Python itself and from native libraries.
-REFUSED_FILE = re.compile(
-    r"Permission denied|Operation not permitted|Read-only file system|cross-device|resource busy"
-    r"|Value too large|cannot be opened|readonly database|unable to open database",
-    re.IGNORECASE,
-)
+WAYS_OUT = {
+    "view": "To have the view cover a folder, name it in one of the script's arguments or in any "
+    "environment variable.",
+    "mirror": "The mirror refuses changes to old files, and writes by a fixed absolute path. Give "
+    "the script a new place for its output, by a relative path or in an argument.",
+}
 NEEDS_A_LAUNCHER = re.compile(r"variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?RANK'$|^'WORLD_SIZE")
 
 
@@ -53,7 +55,7 @@ def outcome_of(run: Run, script: Script) -> Outcome:
         # The compiler wraps torch's error in a class of its own.
         return judge({"raised": {**write, "types": ["RuntimeError"]}}, {}, "cpu")
     if error := end.get("raised"):
-        _check_could_run(error, printed, script)
+        _check_could_run(error, printed, script, run.read_only)
         if "SystemExit" in error["types"]:
             said = last_line(printed) if error["text"].isdigit() else ""
             return Outcome(Verdict.OTHER_ERROR, f"{describe_error(error)} {said}".strip())
@@ -69,7 +71,9 @@ def is_write(error: Message) -> bool:
     return "RuntimeError" in error["types"] and speaks_of_a_write(error["text"])
 
 
-def _check_could_run(error: Message, printed: str, script: Script) -> None:
+def _check_could_run(
+    error: Message, printed: str, script: Script, read_only: Sequence[Path]
+) -> None:
     types, message = error["types"], describe_error(error)
     if "SyntaxError" in types:
         raise Fault(f"it does not parse there: {message}")
@@ -86,10 +90,12 @@ def _check_could_run(error: Message, printed: str, script: Script) -> None:
     if script.protection.build and (said := next(filter(REFUSED_FILE.search, told), "")):
         place = place_of(error["site"])
         where = f" at {at(place)} ({place['source']})" if place["file"] else ""
+        large = ", ".join(map(shortened, read_only[:3]))
         raise Fault(
-            f"it was stopped{where}, most likely for changing a file that is protected: "
-            f"{said.strip()[:300].rstrip('.')}. Nothing was changed. Give it a new place for its "
-            f"output, within the working folder. Or add --write, but {RISK}"
+            f"it was stopped{where}, most likely by the protection of your files: "
+            f"{said.strip()[:300].rstrip('.')}. {WAYS_OUT[script.protection.name]}"
+            + (f" These are too large to mirror, and take no new files: {large}." if large else "")
+            + f" Or add --write, but {RISK}"
         )
 
 
@@ -97,9 +103,10 @@ def _deaths(run: Run) -> Iterator[str]:
     for death in run.deaths:
         yield f"A {death['what']} died: {describe_error(death)}"
     for pid, status in run.statuses.items():
-        # Pools and loaders end their workers with SIGTERM, and programs such as `git` often fail.
-        crashed = status < 0 and is_own_death(status)
-        if crashed or (pid in run.followed and status not in (0, -signal.SIGTERM)):
+        was_stopped = status == -signal.SIGTERM or (status < 0 and pid in run.signalled)
+        # Programs that are not Python, such as `git`, often fail harmlessly.
+        counts = pid in run.followed or (status < 0 and is_own_death(status))
+        if status and counts and not was_stopped:
             yield f"A child process died: {describe_death(status)}"
 
 
@@ -115,8 +122,12 @@ def blind_spots(run: Run) -> list[str]:
             "A child process used torch and could not be followed. That happens when it is "
             "started with -I or -E, or with another PYTHONPATH."
         )
-    if Extent.of(run).end == "finished" and run.training - run.statuses.keys():
-        found.append("A child process that trains was killed, or outlived the script.")
+    if Extent.of(run).end == "finished" and (run.outliving or run.training - run.statuses.keys()):
+        found.append(
+            "A child process that uses torch was killed, or had not ended with the script."
+        )
+    if run.in_a_thread:
+        found.append("A thread of the script built a graph, where silent writes are not seen.")
     return found
 
 
@@ -128,7 +139,11 @@ def notes_of(run: Run) -> list[str]:
 def _caught(raised: Message, times: int) -> str:
     error, place = raised["error"], place_of(raised["site"])
     where = f" at {at(place)}" if place["file"] else ""
-    if not is_write(error):
+    if not is_write(error) and REFUSED_FILE.search(error["text"]):
+        what = (
+            f"Access to a file{where} was refused {plural(times, 'time')} ({describe_error(error)})"
+        )
+    elif not is_write(error):
         what = f"{plural(times, 'backward pass', 'es')}{where} failed ({describe_error(error)})"
     elif INPLACE_ERROR not in error["text"]:
         what = f"{plural(times, 'write')}{where} {'was' if times == 1 else 'were'} refused"

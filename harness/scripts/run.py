@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from harness.protection.stage import Change
 from harness.worker.channel import Message
@@ -18,6 +20,7 @@ class Steps:
     moves: list[tuple[str, int, float]] = field(default_factory=list)  # since the first run
     modules: dict[str, tuple[str, bool]] = field(default_factory=dict)  # file, "is the user's"
     inexact: bool = False
+    has_finite: bool = False  # whether any gradient has an entry that is finite and not zero
 
     def take(self, message: Message) -> None:
         match message:
@@ -33,6 +36,8 @@ class Steps:
                 self.modules |= modules
             case {"inexact": _}:
                 self.inexact = True
+            case {"finite": _}:
+                self.has_finite = True
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Run:
     seconds: float = 0.0  # since the first backward pass
     printed: bytes = b""
     changes: list[Change] = field(default_factory=list)
+    read_only: Sequence[Path] = ()  # folders that were too large to mirror
     notes: list[str] = field(default_factory=list)
     silent_findings: list[Message] = field(default_factory=list)
     errors: dict[str, Message] = field(default_factory=dict)  # the latest to be raised is last
@@ -57,6 +63,9 @@ class Run:
     followed: set[int] = field(default_factory=set)
     training: set[int] = field(default_factory=set)  # the children that have run backward
     unfollowed: set[int] = field(default_factory=set)  # those that loaded torch out of our sight
+    signalled: set[int] = field(default_factory=set)  # those that the script itself stopped
+    outliving: bool = False  # whether one that has torch was idle and alive after the script
+    in_a_thread: bool = False  # whether a graph was built where `explain` does not watch
     compiles: bool = False
     one_rank: Message = field(default_factory=dict)
     compared: Steps = field(default_factory=Steps)
@@ -84,6 +93,10 @@ class Run:
                 self.followed.add(pid)
             case {"left": pid, "status": status}:
                 self.statuses[pid] = self.statuses.get(pid) or status
+            case {"signalled": pid}:
+                self.signalled.add(pid)
+            case {"in_a_thread": _}:
+                self.in_a_thread = True
             case {"compiles": _}:
                 self.compiles = True
             case {"one_rank": one_rank}:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,10 @@ from harness.environments.environment import Environment
 from harness.errors import Fault
 from harness.machine import processes
 from harness.machine.janitor import delete_tree
+from harness.protection.caches import build_locks
 from harness.protection.stage import Places, Stage
 from harness.running.process import PRINTED_BYTES, START_SCRIPT
+from harness.scripts.extent import Extent
 from harness.scripts.limits import Limits
 from harness.scripts.run import Run
 from harness.scripts.script import Script
@@ -70,14 +73,17 @@ def run_script(
                 reader.start()
             _follow(process, inbox, Limits(script, process, scratch, task.label))
         except KeyboardInterrupt:
-            run.take({"end": {"stopped": "interrupted"}})
+            run.end = run.end if "raised" in run.end else {"stopped": "interrupted"}
         finally:
+            locks = build_locks(variables, processes.family(process))
             processes.kill(process)
             processes.kill_group(process)
             process.wait()
+            for lock in locks:
+                lock.unlink(missing_ok=True)
         inbox.read_counts()
     run.training.discard(process.pid)
-    run.changes = list(stage.changes())
+    run.changes, run.read_only = list(stage.changes()), stage.read_only
     delete_tree(scratch)
     for reader in readers:
         reader.join(1)  # unless the script has left something running, which the janitor ends
@@ -87,7 +93,7 @@ def run_script(
 def _write_job(job: Path, script: Script, task: Task, stage: Stage) -> None:
     described = {
         "script": f"{stage.mirror}{script.path}",
-        "arguments": script.arguments,
+        "argv": [_seen_as(word, stage) for word in (script.as_typed, *script.arguments)],
         "steps": script.steps,
         "protection": script.protection.name,
         "report": job.parent,
@@ -96,6 +102,11 @@ def _write_job(job: Path, script: Script, task: Task, stage: Stage) -> None:
         "settings": task.settings,
     }
     job.write_text(json.dumps(described, default=str))
+
+
+def _seen_as(argument: str, stage: Stage) -> str:
+    name, sign, value = argument.rpartition("=")
+    return name + sign + stage.seen_as(value)
 
 
 class Inbox:
@@ -132,15 +143,24 @@ class Inbox:
 
 def _follow(process: subprocess.Popen[bytes], inbox: Inbox, limits: Limits) -> None:
     run = inbox.run
-    while not run.end or run.end.get("unwinds"):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1 / CHECKS_A_SECOND)
+    while True:
+        if process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1 / CHECKS_A_SECOND)
+        else:
+            time.sleep(1 / CHECKS_A_SECOND)
         inbox.read()
-        if process.returncode is not None:
+        has_ended = process.returncode is not None
+        if has_ended:
             run.take({"end": {"exit": process.returncode}})
+        if Extent.of(run).end == "finished":
+            if has_ended and not limits.survivors_are_at_work(run):
+                inbox.read()
+                return
+        elif has_ended or (run.end and not run.end.get("unwinds")):
             return
         if reason := limits.reason_to_stop(run):
-            run.take({"end": {"stopped": reason}})
+            run.end = run.end if "raised" in run.end else {"stopped": reason}
             return
 
 

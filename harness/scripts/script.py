@@ -21,6 +21,7 @@ SEVERAL_RANKS = (
 @dataclass(frozen=True)
 class Script:
     path: Path
+    as_typed: str  # its `sys.argv[0]`
     arguments: Sequence[str]
     protection: Protection
     steps: int | None
@@ -28,8 +29,9 @@ class Script:
     timeout: float  # seconds in which it does nothing at all
 
 
-def checked_path(given: Path) -> Path:
+def checked_path(typed: str) -> Path:
     """Raises BadInput for what no release could run, before any is installed."""
+    given = Path(typed)
     if given.name in LAUNCHERS:
         raise BadInput(f"{SEVERAL_RANKS}.")
     if not given.is_file():

@@ -10,7 +10,7 @@ from harness.cases.source import shortened
 from harness.scripts.comparison import DIFFERENT, Comparison, NoVerdict
 from harness.scripts.explaining import Look
 from harness.scripts.extent import plural
-from harness.worker.channel import UNAPPLIED
+from harness.worker.channel import ASIDE, UNAPPLIED
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Side(Look):
     @cached_property
     def names(self) -> dict[str, str]:
         known = {key: name for names in self.run.compared.names for key, name in names.items()}
-        return known | {key + UNAPPLIED: name for key, name in known.items()}
+        return {key + mark: name for key, name in known.items() for mark in ("", UNAPPLIED, ASIDE)}
 
     @cached_property
     def taken(self) -> Counter[str]:
@@ -43,7 +43,7 @@ class Side(Look):
         return max(self.taken.values(), default=0)
 
     def _counts(self, identity: str) -> bool:
-        return self.unapplied or not identity.endswith(UNAPPLIED)
+        return not identity.endswith(ASIDE if self.unapplied else (ASIDE, UNAPPLIED))
 
 
 def check_matched(before: Side, after: Side, differs: bool) -> None:
@@ -64,8 +64,9 @@ def fewer_steps(before: Side, after: Side) -> Comparison | None:
     for side, other in ((after, before), (before, after)):
         # One that was stopped lacks what the other went on to do, and a part of an iteration.
         lead = max(other.most_steps - side.most_steps, 0)
-        leeway = 0 if side.extent.end == "finished" else lead + 1
         for key, theirs in other.taken.items():
+            is_whole_round = side.extent.end == "steps" and theirs == other.most_steps
+            leeway = 0 if side.extent.end == "finished" else lead + (not is_whole_round)
             if key in other.trained and theirs - (own := side.taken[key]) > leeway:
                 message = (
                     f"Training differs. {side.name} steps {other.names[key]} "

@@ -136,6 +136,8 @@ class Trial:
                     raise Fault(f"it was {extent}")
                 # Without the counts, which differ by chance, so that releases share a row.
                 outcome = Outcome(Verdict.NO_ERROR, "it was cut short")
+            if run.caught and outcome.verdict == Verdict.NO_ERROR:
+                outcome = Outcome(Verdict.OTHER_ERROR, "The script caught an error, and went on")
         except Fault as fault:
             entry = self._not_run(torch, fault).entry
             return Attempt(entry, Extent.of(run), changes=run.changes) if run else Attempt(entry)

@@ -8,12 +8,20 @@ from typing import Any, Dict, Iterator
 INPLACE_ERROR = "modified by an inplace operation"
 # Torch refuses some writes on the spot, in other words. A folder's name, such as ours, is no sign.
 ABOUT_A_WRITE = r"(?<![/\\])[Ii]n-?place|single memory location|output_nr_ == 0"
+# How the kernel's refusals to change a file reach Python, from itself and from native libraries.
+REFUSED_FILE = re.compile(
+    r"Permission denied|Operation not permitted|Read-only file system|cross-device|resource busy"
+    r"|Value too large|cannot be opened|readonly database|unable to open database"
+    r"|rmtree on a symbolic link",
+    re.IGNORECASE,
+)
 NATIVE_FRAMES = r"\n(?:Exception raised from|frame #\d|C\+\+ Captured)"
 # Marks our lines: an interpreter's start-up scripts may print before we take the stream over.
 PREFIX = b"@inplace-atlas "
 MAX_ERROR_TEXT = 100_000
-# It ends the identity of a tensor whose gradient no step applied. See compare/by_hand.py.
-UNAPPLIED = "+"
+# These end the identity of a gradient that no step applied, and of one that is no optimizer's
+# although the script has one. See compare/by_hand.py.
+UNAPPLIED, ASIDE = "+", "?"
 SUSPECTS = "suspects"  # the file in which `compare` lists the gradients that differ
 
 Message = Dict[str, Any]

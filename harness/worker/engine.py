@@ -7,7 +7,7 @@ import torch
 
 
 class EngineWrapper:
-    """It takes effect as it is made. A subclass defines `run_backward`."""
+    """It takes effect as it is made. A subclass defines `wrap`, which calls `self._engine`."""
 
     def __init__(self) -> None:
         self._engine = torch.autograd.Variable._execution_engine
@@ -15,6 +15,18 @@ class EngineWrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        is_traced = args and args[0] and _is_traced(args[0][0])
+        return (self._engine.run_backward if is_traced else self.wrap)(*args, **kwargs)
+
+
+def _is_traced(root: Any) -> bool:
+    """The compiler runs backward on tensors without values, which is not the script's doing."""
+    if type(root).__name__ in ("FakeTensor", "FunctionalTensor"):
+        return True
+    is_functional = getattr(torch, "_is_functional_tensor", None)
+    return bool(is_functional and torch.is_tensor(root) and is_functional(root))
 
 
 def accumulates(args: Sequence[Any], kwargs: Dict[str, Any]) -> bool:
@@ -65,7 +77,7 @@ class Rerounding(EngineWrapper):
                 shares = (bits * torch.finfo(result.dtype).eps).to(result.device)
                 result.data.add_((result.data * shares).to(result.dtype))
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def wrap(self, *args: Any, **kwargs: Any) -> Any:
         roots, seeds, *rest = args
         if accumulates(args, kwargs):
             new = {id(leaf): leaf for leaf in leaves_of(roots) if id(leaf) not in self._scaled}

@@ -41,8 +41,8 @@ def both_ways(script):
         "task": "explain",
         "needs": [],
         "steps": None,
-        "arguments": [],
-        "protection": "mirror",
+        "argv": [str(script)],
+        "protection": "view",
     }
     job.write_text(json.dumps(dict(settings, script=str(script), report=str(folder))))
     plain, plain_errors = printed_by(lambda: runpy.run_path(str(script), None, "__main__"), folder)

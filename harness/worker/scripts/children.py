@@ -28,6 +28,7 @@ class Children:
             # `subprocess`, `multiprocessing` and `asyncio` all learn of a child's end from this.
             os.waitpid = BuiltIn(os, "waitpid", self._wait)
             os.wait = BuiltIn(os, "wait", self._wait)
+            os.kill = BuiltIn(os, "kill", self._kill)
             os.fork = BuiltIn(os, "fork", self._fork)
         if hasattr(threading, "excepthook"):
             threading.excepthook = functools.partial(self._thread_failed, threading.excepthook)
@@ -44,6 +45,11 @@ class Children:
         if child:
             self._report.send(joined=child)
         return child
+
+    def _kill(self, kill: Callable[[int, int], None], process: int, signal: int) -> None:
+        if signal and process != os.getpid():
+            self._report.send(signalled=process)
+        kill(process, signal)
 
     def _wait(self, wait: Callable[..., Tuple[int, int]], *args: Any) -> Tuple[int, int]:
         child, status = wait(*args)

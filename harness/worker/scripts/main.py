@@ -84,17 +84,20 @@ class Process:
         Training(self.report, errors, self._listener, self._job["steps"], self._is_launched)
 
     def _make_listener(self, errors: Errors) -> Any:
-        if self._job["task"] == "explain":
+        from .catching import Catching
+
+        task, protection = self._job["task"], self._job["protection"]
+        # `explain` sees refused tensor writes by itself, and only the mirror refuses many files.
+        if task != "explain" or protection == "mirror":
+            catching = Catching(errors, files_too=protection != "none")
+            self.imports.before_each.append(catching.loading)
+            if not self.report.in_first_process:
+                catching.loading(self._job["script"])
+        if task == "explain":
             from .explain.watching import Watching
 
             return Watching(self.report, errors)
-        from .catching import Catching
-
-        catching = Catching(errors)
-        self.imports.before_each.append(catching.loading)
-        if not self.report.in_first_process:
-            catching.loading(self._job["script"])
-        if self._job["task"] == "compare":
+        if task == "compare":
             from .compare.gradients import Gradients
 
             return Gradients(self.report, self._job["settings"])
@@ -107,7 +110,7 @@ class Process:
         for listener in self.imports.before_each:
             listener(self._job["script"])
         try:
-            _run(self._job["script"], self._job["arguments"])
+            _run(self._job["script"], self._job["argv"])
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 return
@@ -131,9 +134,9 @@ class Process:
         self.report.send(end={**how, "unwinds": True})
 
 
-def _run(script: str, arguments: Sequence[str]) -> None:
+def _run(script: str, argv: Sequence[str]) -> None:
     """Not `runpy`, which takes `__main__` away again while the script's threads may need it."""
-    sys.argv = [script, *arguments]
+    sys.argv = list(argv)
     sys.path.insert(0, str(Path(script).resolve().parent))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = script

@@ -27,7 +27,8 @@ def owner(file: str) -> str:
     if file.startswith(TORCH_FOLDER):
         return TORCH
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return LIBRARY if installed or file.startswith((STANDARD_LIBRARY, "<")) else USER
+    is_cython = file.endswith(".pyx")  # its frames have relative paths
+    return LIBRARY if installed or is_cython or file.startswith((STANDARD_LIBRARY, "<")) else USER
 
 
 def frames(frame: Optional[FrameType]) -> Iterator[FrameType]:

@@ -24,6 +24,9 @@ def parameters_of(optimizer: Any) -> List[Any]:
 
 
 class Listener:
+    # Whether `--steps N` waits for the other optimizers' Nth steps, by stopping before an N+1st.
+    finishes_the_round = False
+
     def backward(self, keeps_graph: bool, is_outermost: bool) -> ContextManager[Any]:
         return contextlib.ExitStack()
 
@@ -70,7 +73,7 @@ class Training(EngineWrapper):
 
         torch.optim.Optimizer.__init__ = initialise_and_follow
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def wrap(self, *args: Any, **kwargs: Any) -> Any:
         keeps_graph = args[2] if len(args) > 2 else kwargs.get("keep_graph")
         if not self._report.counts["passes"] and args and args[0]:
             self._tell_where_it_trains(args[0][0])
@@ -107,6 +110,9 @@ class Training(EngineWrapper):
         def followed(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if self._stepping:  # a subclass or a wrapper hands its step on
                 return step(optimizer, *args, **kwargs)
+            if self._listener.finishes_the_round:
+                firsts = parameters_of(optimizer)[:1]
+                self._stop_at_steps(max([0, *(self._taken[id(first)] for first in firsts)]))
             has_closure = True
             if args and callable(args[0]):
                 args = (self._then_ready(args[0], optimizer), *args[1:])
@@ -135,9 +141,13 @@ class Training(EngineWrapper):
         trained = list(map(id, parameters_of(optimizer)))
         self._stepped.update(trained)
         self._taken.update(trained[:1])
+        if not self._listener.finishes_the_round:
+            self._stop_at_steps(max(self._taken.values(), default=0))
+
+    def _stop_at_steps(self, taken: int) -> None:
         # The second term ends a script that makes new parameters for each step, as an attack does.
-        most = max([*self._taken.values(), self._report.counts["steps"] // PASSES_WITHOUT_A_STEP])
-        if most < self._steps:
+        most = max(taken, self._report.counts["steps"] // PASSES_WITHOUT_A_STEP)
+        if not self._steps or most < self._steps:
             return
         firsts = (p for other in self._optimizers for p in parameters_of(other)[:1])
         if all(id(first) in self._stepped for first in firsts):

@@ -1,7 +1,12 @@
-"""Finds the steps of a script that has no `torch.optim` optimizer.
+"""Finds the gradients that no `torch.optim` optimizer is given.
 
-A leaf takes a step when its values change after a backward. A gradient that is cleared, dropped or
-left at the end without that is "unapplied", and matters only in a script that takes no step at all.
+In a script without one, a leaf takes a step when its values change after a backward. A gradient
+that is cleared, dropped or left at the end without that is "unapplied", and matters only if the
+script takes no step at all.
+
+Beside an optimizer, some other leaves' gradients are "aside": those of inputs, and of parameters
+that the script both updates and clears. They are compared only where both scripts have them,
+because a fix may well stop computing one that nothing uses.
 """
 
 import weakref
@@ -9,21 +14,22 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import torch
 
-from ...channel import UNAPPLIED
+from ...channel import ASIDE, UNAPPLIED
 from ...engine import EngineWrapper, accumulates, leaves_of
 from ..memory import fingerprint
 from .identities import Identities
 from .store import dense
 
+DISCARDED = "-"
 Receiver = Callable[[List[Tuple[str, Any]]], None]
 
 
 class Pending(NamedTuple):
     leaf: Any  # a weak reference
-    identity: str
     values: Optional[int]
     gradient: Any
     accumulates: bool
+    is_a_weight: bool
 
 
 class ByHand(EngineWrapper):
@@ -32,15 +38,12 @@ class ByHand(EngineWrapper):
         self._identities, self._apply, self._align = identities, apply, align
         self._pending: Dict[str, Pending] = {}
         self._reached: Optional[Dict[int, Any]] = None  # during a backward
-        self._is_on = True
+        self.beside_an_optimizer = False
 
-    def stop(self) -> None:
-        self._is_on, self._pending = False, {}
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def wrap(self, *args: Any, **kwargs: Any) -> Any:
         is_backward, is_outermost = accumulates(args, kwargs), self._reached is None
         # A gradient that is differentiated again is part of the loss.
-        if not self._is_on or (not is_backward and (args[3] or not is_outermost)):
+        if not is_backward and (args[3] or not is_outermost):
             return self._engine.run_backward(*args, **kwargs)
         leaves = leaves_of(args[0]) if is_backward else args[4]
         if self._reached is not None:  # a reentrant checkpoint, whose other leaves are its own
@@ -53,30 +56,57 @@ class ByHand(EngineWrapper):
         finally:
             self._reached = None
         pairs = [(p, p.grad) for p in reached.values()] if is_backward else zip(leaves, found)
-        self._note([(p, g) for p, g in pairs if torch.is_tensor(p) and g is not None], is_backward)
+        self._note([(p, g) for p, g in pairs if _is_plain(p) and _is_plain(g)], is_backward)
         return found
+
+    def forget(self, identities: List[str]) -> None:
+        """An optimizer that was made after their backward has taken these."""
+        for identity in identities:
+            self._pending.pop(identity, None)
 
     def settle(self, is_last: bool = False) -> None:
         settled = []
         for identity, pending in list(self._pending.items()):
-            leaf = pending.leaf()
-            if leaf is not None and fingerprint(leaf) != pending.values:
-                settled.append((identity, pending.gradient))
-            elif is_last or leaf is None or not _still_accumulates(leaf, pending):
-                settled.append((identity + UNAPPLIED, pending.gradient))
-            else:
-                continue
-            del self._pending[identity]
+            mark = self._mark(pending, is_last)
+            if mark is not None:
+                del self._pending[identity]
+                settled += [(identity + mark, pending.gradient)] * (mark != DISCARDED)
         if settled:
             self._apply(settled)
 
+    def _mark(self, pending: Pending, is_last: bool) -> Optional[str]:
+        """What has become of the gradient. None if it may still be accumulating."""
+        leaf = pending.leaf()
+        is_over = leaf is None or not _still_accumulates(leaf, pending)
+        has_changed = leaf is not None and fingerprint(leaf) != pending.values
+        if self.beside_an_optimizer and pending.is_a_weight:
+            return (ASIDE if has_changed else DISCARDED) if is_over else None
+        if self.beside_an_optimizer:
+            return ASIDE if is_over or is_last else None
+        if has_changed:
+            return ""
+        return UNAPPLIED if is_over or is_last else None
+
     def _note(self, pairs: List[Tuple[Any, Any]], is_backward: bool) -> None:
+        optimized = self._identities.optimized()
+        pairs = [(leaf, gradient) for leaf, gradient in pairs if id(leaf) not in optimized]
         identities = self._identities.of([leaf for leaf, _ in pairs])
         for identity, (leaf, gradient) in zip(identities, pairs):
-            copy = dense(gradient).clone()
-            pending = Pending(weakref.ref(leaf), identity, fingerprint(leaf), copy, is_backward)
-            self._pending[identity] = pending
-        self._align([(identity, gradient) for identity, (_, gradient) in zip(identities, pairs)])
+            self._pending[identity] = Pending(
+                weakref.ref(leaf),
+                fingerprint(leaf),
+                dense(gradient).clone(),
+                is_backward,
+                isinstance(leaf, torch.nn.Parameter),
+            )
+        mark = ASIDE if self.beside_an_optimizer else ""
+        self._align([(it + mark, gradient) for it, (_, gradient) in zip(identities, pairs)])
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Inside torch.func's transforms, tensors are wrappers that have no values to read."""
+    is_wrapper = getattr(torch._C._functorch, "is_functorch_wrapped_tensor", None)
+    return torch.is_tensor(tensor) and not (is_wrapper and is_wrapper(tensor))
 
 
 def _still_accumulates(leaf: Any, pending: Pending) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Dict, List, Tuple
 
 import torch
 
-from ...channel import SUSPECTS, Message
+from ...channel import ASIDE, SUSPECTS, Message
 from ...rounding import TOLERANCES, error_of, may_be_rounding
 from ..report import Report
 from .store import Key, Reader, checksum, dense
@@ -25,17 +25,18 @@ class Checker:
         self._samples: Dict[Key, Any] = {}  # of the suspects, from AFTER's first run
         self._largest = 0.0
         self._all_identical = True
-        self.checked = 0
+        self.checked = self.position = 0
         self.met_a_stranger = False
 
     def check(self, gradients: List[Tuple[Key, Any]]) -> List[Message]:
         pairs = [(key, gradient, *self._pair(key, gradient)) for key, gradient in gradients]
         residuals = []
         for key, gradient, expected, actual in pairs:
+            is_needed = not key[0].endswith(ASIDE)
             if key in self._reader.waiting:
-                del self._reader.waiting[key]
-                self.checked += 1
-            elif key[1] == 1 and gradient is not None:  # BEFORE never trained it
+                self.position = max(self.position, self._reader.waiting.pop(key).position + 1)
+                self.checked += is_needed
+            elif is_needed and key[1] == 1 and gradient is not None:  # BEFORE never trained it
                 self.met_a_stranger = True
             if expected is not None and (key in self._samples or not torch.equal(expected, actual)):
                 residuals.append((key, expected, _residual(actual, expected)))
@@ -69,7 +70,7 @@ class Checker:
             return expected.to(actual.device), actual
         if entry and entry.dtype and (actual is None or checksum(actual) != entry.checksum):
             # If nothing had to be replaced so far, BEFORE can store its values from here on.
-            first = min(waiting.position for waiting in self._reader.waiting.values())
+            first = min(entry.position, self.position)
             self._report.end(stopped="budget", unchecked=first, exact=self._all_identical)
         if entry and not entry.dtype and actual is not None:
             return torch.zeros_like(actual), actual

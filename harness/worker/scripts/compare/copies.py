@@ -12,6 +12,10 @@ from ..errors import is_about_a_write
 from ..explain import roles
 from ..report import Report
 
+TO_A_WEIGHT = (
+    "under no_grad, since it is to a weight. Whether the fix gives that weight the same values "
+    "shows only in the gradients that depend on it"
+)
 # These ask about the tensor as the script knows it, and do not read its values.
 ABOUT_THE_ORIGINAL = {"grad", "_grad", "is_leaf", "requires_grad_", "register_hook", "retain_grad"}
 
@@ -81,7 +85,7 @@ class Redirecting(overrides.TorchFunctionMode):  # type: ignore[misc]
                 )
                 if not is_weight:
                     self.copies[id(whole)] = whole, whole.clone()
-        how = "under no_grad, since it is to a weight" if is_weight else "on a copy of the tensor"
+        how = TO_A_WEIGHT if is_weight else "on a copy of the tensor"
         self._report.note(f"A write that torch refuses was made {how}.")
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
             return function(*self.redirect(args), **self.redirect(kwargs))
@@ -112,7 +116,7 @@ class Forgetting(EngineWrapper):
         super().__init__()
         self._mode = mode
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def wrap(self, *args: Any, **kwargs: Any) -> Any:
         found = self._engine.run_backward(*args, **kwargs)
         if not args[2]:
             self._mode.copies = {}

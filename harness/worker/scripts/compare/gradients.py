@@ -7,7 +7,7 @@ from typing import Any, Counter, Dict, List, Optional, Set, Tuple
 
 import torch
 
-from ...channel import UNAPPLIED, Message
+from ...channel import ASIDE, UNAPPLIED, Message
 from ...engine import Rerounding
 from ...rounding import SAMPLES
 from ..report import Report
@@ -17,7 +17,7 @@ from . import copies
 from .by_hand import ByHand
 from .checking import Checker, Measurer, Surveyor
 from .identities import Identities
-from .store import Key, Writer
+from .store import Key, Writer, dense
 
 SEED = 0
 SUSPECTS_PART = 20  # their list may take this part of the budget
@@ -26,6 +26,8 @@ SUSPECTS_PART = 20  # their list may take this part of the budget
 class Gradients(Listener):
     """The host's `Settings` describes the settings."""
 
+    finishes_the_round = True
+
     def __init__(self, report: Report, settings: Message) -> None:
         self._report, self._settings = report, settings
         self._identities = Identities(report)
@@ -33,6 +35,7 @@ class Gradients(Listener):
         self._groups: Dict[Any, int] = {}
         self._modules_told: Set[str] = set()
         self._last_steps: Dict[str, int] = dict(settings["until"])
+        self._has_finite = False
         self._writer: Optional[Writer] = None
         self._checker: Optional[Checker] = None
         self._rerounding = None
@@ -58,7 +61,7 @@ class Gradients(Listener):
             copies.write_to_copies(report)
 
     def optimizer_made(self, optimizer: Any) -> None:
-        self._by_hand.stop()
+        self._by_hand.beside_an_optimizer = True
         self._identities.optimizers.add(optimizer)
 
     def gradients_ready(self, optimizer: Any) -> None:
@@ -67,7 +70,9 @@ class Gradients(Listener):
         if self._rerounding and self._rerounding.depth:  # it steps from a hook, within backward
             for gradient in (gradient for gradient in gradients if gradient is not None):
                 gradient.data.div_(self._rerounding.factor)
-        self._apply(list(zip(self._identities.of(parameters), gradients)))
+        identities = self._identities.of(parameters)
+        self._by_hand.forget(identities)
+        self._apply(list(zip(identities, gradients)))
 
     def finished(self) -> None:
         self._by_hand.settle(is_last=True)
@@ -84,6 +89,9 @@ class Gradients(Listener):
         self._tell_modules()
         if self._writer:
             self._writer.add(keyed)
+            if not self._has_finite and any(_is_telling(gradient) for _, gradient in keyed):
+                self._has_finite = True
+                self._report.send(finite=True)
         elif self._checker:
             for suspect in self._checker.check(keyed):
                 if not (self._last_steps or (suspect["is_small"] and self._settings["thorough"])):
@@ -97,7 +105,7 @@ class Gradients(Listener):
             if 0 < self._settings["entries"] <= checked or self._checker.met_a_stranger:
                 self._report.end(stopped="enough")
             # Until here there were only checksums, which a re-rounded gradient cannot match.
-            if self._rerounding and checked >= self._settings["values_from"]:
+            if self._rerounding and self._checker.position >= self._settings["values_from"]:
                 self._rerounding.factor = self._settings["factor"]
 
     def _align(self, gradients: List[Tuple[str, Any]]) -> None:
@@ -109,7 +117,7 @@ class Gradients(Listener):
 
     def _tell_step(self, gradients: List[Tuple[str, Any]]) -> None:
         """The same parameters step again and again, so they are listed once and get a number."""
-        group = tuple((identity, gradient is not None) for identity, gradient in gradients)
+        group = tuple((key, g is not None) for key, g in gradients if not key.endswith(ASIDE))
         if group not in self._groups:
             self._groups[group] = len(self._groups)
             self._report.send(group=group)
@@ -124,3 +132,8 @@ class Gradients(Listener):
         files = {name: vars(module).get("__file__") or "<" for name, module in found.items()}
         wanted = {name: file for name, file in files.items() if owner(file) in (USER, LIBRARY)}
         self._report.send(modules={n: (f, owner(f) == USER) for n, f in wanted.items()})
+
+
+def _is_telling(gradient: Any) -> bool:
+    values = None if gradient is None else dense(gradient)
+    return values is not None and bool((values.isfinite() & (values != 0)).any())

@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import weakref
-from typing import Any, Counter, Dict, List
+from typing import Any, Counter, Dict, List, Set
 
 from torch import nn
 
@@ -40,13 +40,16 @@ class Identities:
             self._learn(parameters)
         return [self._known[id(parameter)] for parameter in parameters]
 
+    def optimized(self) -> Set[int]:
+        return {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
+
     def _learn(self, parameters: List[Any]) -> None:
         self._searches += 1
         found = list(named_tensors()) if self._searches <= MOST_SEARCHES else []
         names = {id(tensor): name for name, _, tensor in reversed(found)}
         # A network that is frozen just now has the same age as where it is not. One that is
         # never trained must not count, since only one of the scripts may have it.
-        trained = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        trained = self.optimized()
         alive = [made for made in (ref() for ref in self._made) if made is not None]
         new = {}
         for tensor in [*(p for p in alive if p.requires_grad or id(p) in trained), *parameters]:

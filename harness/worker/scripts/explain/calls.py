@@ -6,6 +6,7 @@ A dispatch mode would see more, but under one torch takes other paths and saves 
 import contextlib
 import functools
 import sys
+import threading
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from torch import overrides
 
 from ..errors import is_about_a_write
 from ..memory import storage_key
+from ..sites import whole_site
 from . import roles
 from .ledger import Saved
 
@@ -54,6 +56,27 @@ class Mode(overrides.TorchFunctionMode):  # type: ignore[misc]
         if role == roles.NOTHING or self._watching.is_idle(role):
             return function(*args, **kwargs) if kwargs else function(*args)
         return observe(self._watching, function, role, name, args, kwargs or {})
+
+
+class InAThread(Mode):
+    """The detector's state is one thread's. In the others, this only tells what it is missing."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _: Any,
+        args: Sequence[Any] = (),
+        kwargs: Optional[Dict[str, Any]] = None,
+    ) -> Any:
+        try:
+            result = function(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if is_about_a_write(error):
+                self._watching.errors.raised(error, whole_site())
+            raise
+        if type(result) is torch.Tensor and result.grad_fn is not None:
+            self._watching.missed_a_graph()
+        return result
 
 
 def observe(
@@ -150,6 +173,14 @@ def lifted() -> Any:
 
 def install(watching: "Watching") -> None:
     Mode(watching).__enter__()
+    thread: Any = threading.Thread
+    bootstrap = thread._bootstrap_inner
+
+    def bootstrap_in_mode(started: Any) -> None:
+        with InAThread(watching):
+            bootstrap(started)
+
+    thread._bootstrap_inner = bootstrap_in_mode
     has_torch_function, from_numpy = overrides.has_torch_function, torch.from_numpy
 
     def has_another_torch_function(arguments: Any) -> Any:

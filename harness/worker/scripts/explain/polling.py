@@ -44,6 +44,7 @@ class Poller:
         self.versions = Watchlist(lambda s: s.tensor._version != s.version, "raising_write")
         self._frame: Optional[FrameType] = None
         self._line = 0
+        self._displaced: Any = None  # the trace function that was there before ours
 
     def watch(self, watchlist: Watchlist, saved: Saved) -> None:
         # Starting on the last of the allowance, it would run out half way through each step.
@@ -53,18 +54,21 @@ class Poller:
         if sys.gettrace() != self._trace:
             ours = [f for f in frames(sys._getframe()) if owner(f.f_code.co_filename) is USER]
             for frame in ours:
-                frame.f_trace = self._trace
+                frame.f_trace, frame.f_trace_lines = self._trace, True
+            self._displaced = sys.gettrace()
             self._move_to(ours[0] if ours else None)
             sys.settrace(self._trace)
 
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _trace(self, frame: FrameType, event: str, detail: Any) -> Any:
         if owner(frame.f_code.co_filename) is not USER:
             return None
+        if event == "exception" and self._displaced:
+            self._displaced(frame, event, detail)
         for watchlist in (self.contents, self.versions):
             if watchlist.refs:
                 self._look(watchlist)
         if not (self.contents.refs or self.versions.refs):
-            sys.settrace(None)
+            sys.settrace(self._displaced)
             self._move_to(None)
         elif event == "return":
             callers = (f for f in frames(frame.f_back) if owner(f.f_code.co_filename) is USER)

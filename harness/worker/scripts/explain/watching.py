@@ -23,7 +23,8 @@ _is_tracing = getattr(torch._C, "_is_tracing", bool)
 
 class Watching(Listener):
     def __init__(self, report: Report, errors: Errors) -> None:
-        self._errors = errors
+        self.errors, self._report = errors, report
+        self._has_missed_a_graph = False
         self.ledger = Ledger()
         self.call: Optional[calls.Call] = None
         self.replay: Optional[replays.Replay] = None
@@ -88,6 +89,11 @@ class Watching(Listener):
                 self.ledger.prune()
                 self.untracked.after_backward()
 
+    def missed_a_graph(self) -> None:
+        if not self._has_missed_a_graph:
+            self._has_missed_a_graph = True
+            self._report.send(in_a_thread=True)
+
     def refused(self, error: BaseException, targets: List[Any], operation: str) -> None:
         with self.unwatched():
             site, finding = whole_site(), None
@@ -95,7 +101,7 @@ class Watching(Listener):
                 saved = next(iter(self.ledger.on(storage_key(targets[0]))), None)
                 write = Write(site, operation, self.ledger.context, targets[0]._is_view())
                 finding = self._findings.of("refused", targets[0], saved, write)
-            self._errors.raised(error, site, finding)
+            self.errors.raised(error, site, finding)
 
     def note(self, tensor: Any, is_checked: bool = True) -> Saved:
         call = self.call
@@ -156,7 +162,7 @@ class Watching(Listener):
             f"{version}; expected version {saved.version} instead."
         )
         finding = self._findings.of("raises", tensor, saved, saved.raising_write)
-        self._errors.raised(error, whole_site(), finding)
+        self.errors.raised(error, whole_site(), finding)
         return error
 
     def _push_foreign_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
