@@ -166,6 +166,7 @@ LEAF = "h = x.requires_grad_(); {}; net(h).pow(2).mean().backward()"
 PIECES = "h = other(x); {}; net(h).pow(2).mean().backward()"
 WEIGHT = "{}; " + PLAIN
 BESIDE = "(net(other(x)).mean() {} extra).backward(); extra.data -= extra.grad; extra.grad = None"
+ATTACK = "net(x.requires_grad_()).sum().backward(); {}; " + PLAIN
 TEACHER = "teacher = nn.Linear(4, 1)"
 PAIRS = {
     "a late difference": (
@@ -203,6 +204,11 @@ PAIRS = {
     "a network that is not trained gets no gradient": (
         training("(net(other(x)) - teacher(x)).pow(2).mean().backward()", TEACHER),
         training("(net(other(x)) - teacher(x).detach()).pow(2).mean().backward()", TEACHER),
+        "",
+    ),
+    "an input's gradient counts only as it is read": (
+        training(ATTACK.format("x += x.grad.sign()")),
+        training(ATTACK.format("x = x.detach() + x.grad.sign()")),
         "",
     ),
     "freezing": (

@@ -141,10 +141,8 @@ class Comparer:
         side = self._run("after", replace(self._settings, role="survey", entries=entries))
         self._sides["after"], self._suspects = side, Suspects.listed_in(self._settings.folder)
         if not (side.taken or side.extent.cut_short or _kinds_of_error(side)):
-            raise NoVerdict(
-                f"{side.name} takes no step on a tensor that lasts, so it cannot be matched. A "
-                "script that makes new weights for each step can be compared only with its like"
-            )
+            hint = ". It may make new weights for each step, which cannot be matched"
+            raise NoVerdict(f"{side.name} takes no step{hint if side.run.passes else ''}")
         return side
 
     def _beyond_rounding(self) -> Comparison | None:

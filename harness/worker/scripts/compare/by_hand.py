@@ -4,11 +4,12 @@ In a script without one, a leaf takes a step when its values change after a back
 that is cleared, dropped or left at the end without that is "unapplied", and matters only if the
 script takes no step at all.
 
-Beside an optimizer, some other leaves' gradients are "aside": those of inputs, and of parameters
-that the script both updates and clears. They are compared only where both scripts have them,
-because a fix may well stop computing one that nothing uses.
+Beside an optimizer, some other leaves' gradients are "aside": an input's when the script reads it,
+and a parameter's if the script both updates and clears it. They are compared only where both
+scripts have them, because a fix may well stop computing one that nothing uses.
 """
 
+import inspect
 import weakref
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
@@ -29,7 +30,6 @@ class Pending(NamedTuple):
     values: Optional[int]
     gradient: Any
     accumulates: bool
-    is_a_weight: bool
 
 
 class ByHand(EngineWrapper):
@@ -38,6 +38,7 @@ class ByHand(EngineWrapper):
         self._identities, self._apply, self._align = identities, apply, align
         self._pending: Dict[str, Pending] = {}
         self._reached: Optional[Dict[int, Any]] = None  # during a backward
+        self._unread: Any = weakref.WeakValueDictionary()  # inputs with a new gradient, by id
         self.beside_an_optimizer = False
 
     def wrap(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,9 +54,9 @@ class ByHand(EngineWrapper):
         self._reached = reached = {id(leaf): leaf for leaf in leaves}
         try:
             found = self._engine.run_backward(*args, **kwargs)
+            pairs = [(p, p.grad) for p in reached.values()] if is_backward else zip(leaves, found)
         finally:
             self._reached = None
-        pairs = [(p, p.grad) for p in reached.values()] if is_backward else zip(leaves, found)
         self._note([(p, g) for p, g in pairs if _is_plain(p) and _is_plain(g)], is_backward)
         return found
 
@@ -79,10 +80,8 @@ class ByHand(EngineWrapper):
         leaf = pending.leaf()
         is_over = leaf is None or not _still_accumulates(leaf, pending)
         has_changed = leaf is not None and fingerprint(leaf) != pending.values
-        if self.beside_an_optimizer and pending.is_a_weight:
-            return (ASIDE if has_changed else DISCARDED) if is_over else None
         if self.beside_an_optimizer:
-            return ASIDE if is_over or is_last else None
+            return (ASIDE if has_changed else DISCARDED) if is_over else None
         if has_changed:
             return ""
         return UNAPPLIED if is_over or is_last else None
@@ -91,16 +90,36 @@ class ByHand(EngineWrapper):
         optimized = self._identities.optimized()
         pairs = [(leaf, gradient) for leaf, gradient in pairs if id(leaf) not in optimized]
         identities = self._identities.of([leaf for leaf, _ in pairs])
+        mark, applied, kept = ASIDE if self.beside_an_optimizer else "", [], []
         for identity, (leaf, gradient) in zip(identities, pairs):
-            self._pending[identity] = Pending(
-                weakref.ref(leaf),
-                fingerprint(leaf),
-                dense(gradient).clone(),
-                is_backward,
-                isinstance(leaf, torch.nn.Parameter),
-            )
-        mark = ASIDE if self.beside_an_optimizer else ""
-        self._align([(it + mark, gradient) for it, (_, gradient) in zip(identities, pairs)])
+            if not mark or isinstance(leaf, torch.nn.Parameter):
+                values, copy = fingerprint(leaf), dense(gradient).clone()
+                self._pending[identity] = Pending(weakref.ref(leaf), values, copy, is_backward)
+                kept.append((identity + mark, gradient))
+            elif is_backward:
+                self._unread[id(leaf)] = leaf
+                self._hear_reads()
+            else:
+                applied.append((identity + mark, gradient))
+        self._align(kept)
+        if applied:
+            self._apply(applied)
+
+    def _hear_reads(self) -> None:
+        usual = inspect.getattr_static(torch.Tensor, "grad")
+        if isinstance(usual, property):
+            return
+
+        def read(tensor: Any) -> Any:
+            gradient = usual.__get__(tensor)
+            is_the_scripts = self._reached is None and gradient is not None
+            is_new = is_the_scripts and self._unread.pop(id(tensor), None) is not None
+            if is_new and id(tensor) not in self._identities.optimized():
+                (identity,) = self._identities.of([tensor])
+                self._apply([(identity + ASIDE, gradient)])
+            return gradient
+
+        torch.Tensor.grad = property(read, usual.__set__, usual.__delete__)
 
 
 def _is_plain(tensor: Any) -> bool:
