@@ -476,6 +476,18 @@ def test_write_runs_it_as_plain_python_would(user, status):
     assert {"notes.txt", "latest.pt"}.isdisjoint(path.name for path in user.project.iterdir())
 
 
+def test_with_write_an_interpreter_that_hangs_as_it_exits_is_not_waited_for(user):
+    text = """
+    import time
+    class Hangs:
+        def __del__(self, sleep=time.sleep):
+            sleep(999)
+    sys.modules["__main__"].hangs = Hangs()
+    """
+    answer = Answer(run(*user.command(text, "--write"), cwd=user.project))
+    assert answer.status == 0, answer
+
+
 @pytest.fixture
 def unprotected():
     if sys.platform != "linux" and can_refuse():

@@ -13,8 +13,6 @@ from pathlib import Path
 
 import psutil
 
-OWNED = "owned-by-inplace-atlas"  # a link to a folder of ours that goes when the link does
-
 
 def marked(mark: str) -> list[psutil.Process]:
     return [p for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or {})]
@@ -25,20 +23,23 @@ def clear_up(mark: str, scratch: str) -> None:
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-    delete_tree(scratch)
+    delete_tree(scratch, mark)
 
 
-def delete_tree(top: str | os.PathLike[str]) -> None:
-    """Folders that are closed to their owner too, such as the one that an overlay works in."""
+def delete_tree(top: str | os.PathLike[str], mark: str) -> None:
+    """Folders that are closed to their owner too, such as the one that an overlay works in.
+
+    No link is followed, except one whose name is `mark`: that leads to another folder of ours.
+    """
     for parent, folders, _ in os.walk(top):
         for folder in (Path(parent, name) for name in folders):
             with contextlib.suppress(OSError):
                 if not folder.is_symlink():
                     folder.chmod(0o700)
-                elif folder.name == OWNED:
+                elif folder.name == mark:
                     owned = folder.readlink()
                     folder.unlink()  # first, because another run may take the path at once
-                    delete_tree(owned)
+                    delete_tree(owned, mark)
     shutil.rmtree(top, ignore_errors=True)
 
 

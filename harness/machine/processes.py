@@ -16,7 +16,7 @@ from subprocess import DEVNULL, PIPE
 
 import psutil
 
-from harness.machine.janitor import OWNED
+from harness.machine.janitor import delete_tree
 
 JANITOR = Path(__file__).with_name("janitor.py")
 # The janitor knows our descendants by this variable, even those that left their process group.
@@ -31,6 +31,10 @@ def scratch_folder() -> Path:
         return Path(tempfile.mkdtemp(dir=_watched_folder()))
 
 
+def delete_scratch(folder: Path) -> None:
+    delete_tree(folder, MARK)
+
+
 def steady_folder(name: str, owner: Path) -> Path:
     """A new folder with the same path each time, unless another run has that one.
 
@@ -41,7 +45,7 @@ def steady_folder(name: str, owner: Path) -> Path:
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)
             break
-    (owner / OWNED).symlink_to(folder)
+    (owner / MARK).symlink_to(folder)
     return folder
 
 
@@ -91,7 +95,7 @@ def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
 
 
 def survivors(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    """What is still running in the process group of one that has ended."""
+    """What is still running in its process group."""
     found = []
     for pid in psutil.pids() if sys.platform != "win32" else []:
         with contextlib.suppress(OSError, psutil.Error):

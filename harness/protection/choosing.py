@@ -12,7 +12,6 @@ import psutil
 from harness.environments.environment import last_line
 from harness.errors import BadInput, Fault
 from harness.machine import processes
-from harness.machine.janitor import delete_tree
 from harness.progress import say
 from harness.protection.caches import cache_folders, inductor_variables
 from harness.protection.mirror import stage_mirror
@@ -104,4 +103,4 @@ def why_it_fails(protection: Protection, places: Places) -> str:
     except (Fault, OSError) as error:
         return str(error)
     finally:
-        delete_tree(top)
+        processes.delete_scratch(top)

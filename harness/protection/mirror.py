@@ -5,6 +5,7 @@ to an old file follows the link and is refused.
 """
 
 import contextlib
+import math
 import os
 import shutil
 import sys
@@ -23,8 +24,8 @@ from harness.protection.stage import (
     Stage,
     entries,
     entries_within,
-    is_tooling,
     kernel_prefix,
+    may_take_output,
 )
 
 # A larger subfolder is one link, and takes no new files. It is all or nothing, because `os.walk`
@@ -66,17 +67,16 @@ class Mirror:
     def __init__(self, places: Places, root: Path) -> None:
         self.root, self._working = root, places.working
         self.too_large: list[Path] = []
-        self._entries_left = 0 if places.is_trial else ALL_ENTRIES
         self._made: dict[Path, dict[str, tuple[int, int]]] = {}
         self._whole: set[Path] = set()  # mirrored to any depth
         self._on_the_way = _with_parents(self._working)
         inside = [it for it in self._on_the_way if any(map(it.is_relative_to, self._working))]
-        for entry in (entry for folder in sorted(inside) for entry in entries(folder)):
-            if entry.is_dir(follow_symlinks=False) and not is_tooling(entry):
-                self._choose(Path(entry))
-        for folder in (*places.linked, *places.named):
-            if not self._is_mirrored(folder) and os.access(folder, os.W_OK):
-                self._choose(folder)
+        found = (entry for folder in inside for entry in entries(folder))
+        folders = [Path(e) for e in found if e.is_dir(follow_symlinks=False) and may_take_output(e)]
+        others = (it for it in (*places.linked, *places.named) if not self._is_mirrored(it))
+        folders += (folder for folder in others if os.access(folder, os.W_OK))
+        if not places.is_trial:
+            self._choose(folders)
         self._on_the_way |= _with_parents(self._whole)
         self._fill(Path("/"), whole=False)
 
@@ -102,15 +102,16 @@ class Mirror:
     def _is_mirrored(self, real: Path) -> bool:
         return any(it in self._whole or it in self._working for it in (real, *real.parents))
 
-    def _choose(self, folder: Path) -> None:
-        if folder in self._on_the_way or self.root.is_relative_to(folder):
-            return
-        found = entries_within(folder, min(FOLDER_ENTRIES, self._entries_left))
-        if found is None:
-            self.too_large.append(folder)
-        else:
-            self._entries_left -= len(found)
-            self._whole.add(folder)
+    def _choose(self, folders: Iterable[Path]) -> None:
+        """The smallest first, so that data does not crowd out the folders for output."""
+        sizes = {}
+        for folder in set(folders) - self._on_the_way - set(self.root.parents):
+            found = entries_within(folder, FOLDER_ENTRIES, may_take_output)
+            sizes[folder] = math.inf if found is None else len(found)
+        total = 0.0
+        for folder in sorted(sizes, key=lambda it: (sizes[it], it)):
+            total += sizes[folder]
+            (self._whole.add if total <= ALL_ENTRIES else self.too_large.append)(folder)
 
     def _fill(self, real: Path, whole: bool) -> None:
         (folder := self.place_of(real)).mkdir()
@@ -126,7 +127,7 @@ class Mirror:
                 if entry.is_symlink():
                     target = os.readlink(entry)
                     os.symlink(self.seen_as(target) if is_working else target, place)
-                elif whole and entry.is_dir() and entry.name != ".git":  # git takes no linked HEAD
+                elif whole and entry.is_dir() and may_take_output(entry):
                     self._fill(Path(entry), whole)
                 # A copy, so that what a script puts beside its resolved `__file__` lands here too.
                 elif is_working and entry.name.endswith(".py") and entry.is_file():

@@ -36,7 +36,7 @@ class Places:
         values = (argument.rpartition("=")[2] for argument in arguments)
         named = [nearest_folder(value) for value in values if value]
         here = Path.cwd().resolve()
-        near = [*entries(here), *glance([here], lambda folder: not is_tooling(folder))]
+        near = [*entries(here), *glance([here], may_take_output)]
         links = (entry.path for entry in near if entry.is_symlink())
         targets = {nearest_folder(link) for link in links if os.path.isdir(link)}
         linked = sorted(target for target in targets if not target.is_relative_to(here))
@@ -94,13 +94,15 @@ def glance(
     return itertools.islice(all_of_them(), GLANCED_ENTRIES)
 
 
-def is_tooling(folder: os.DirEntry[str]) -> bool:
-    """A repository's or an environment's own folder, which is large and no place for output."""
+def may_take_output(folder: os.DirEntry[str]) -> bool:
+    """A repository's or an environment's own folder is large, and no script writes there."""
     signs = (os.path.join(folder.path, name) for name in ("pyvenv.cfg", "conda-meta"))
-    return folder.name in (".git", "node_modules") or any(map(os.path.exists, signs))
+    return folder.name not in (".git", "node_modules") and not any(map(os.path.exists, signs))
 
 
-def entries_within(folder: str | Path, most: int) -> list[os.DirEntry[str]] | None:
+def entries_within(
+    folder: str | Path, most: int, enters: Callable[[os.DirEntry[str]], bool] = bool
+) -> list[os.DirEntry[str]] | None:
     """Those at any depth, or None as soon as there are more than `most`."""
     found: list[os.DirEntry[str]] = []
     waiting = [folder]
@@ -110,6 +112,6 @@ def entries_within(folder: str | Path, most: int) -> list[os.DirEntry[str]] | No
                 found.append(entry)
                 if len(found) > most:
                     return None
-                if entry.is_dir(follow_symlinks=False):
+                if entry.is_dir(follow_symlinks=False) and enters(entry):
                     waiting.append(entry.path)
     return found

@@ -22,8 +22,8 @@ from harness.protection.stage import (
     entries,
     entries_within,
     glance,
-    is_tooling,
     kernel_prefix,
+    may_take_output,
     nearest_folder,
 )
 
@@ -33,6 +33,7 @@ SYSTEM_FOLDERS = {"bin", "boot", "etc", "lib", "lib64", "run", "sbin", "usr"}
 # For what an overlay cannot copy by itself as the script writes: see `_stand_in` and `_adopt`.
 COPIED_BYTES = 500_000_000
 COPIED_ENTRIES = 20_000
+SMALL_FILE_BYTES = 1_000_000  # outside the working folders, no larger one is copied
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class View:
         self.layers: list[Layer] = []  # a folder's layer comes before those of its subfolders
         self.binds: list[dict[str, object]] = []
         self._scratch, self._working = scratch, places.working
-        self._bytes_left, self._entries_left = COPIED_BYTES, COPIED_ENTRIES
+        self._bytes_left = COPIED_BYTES
+        self._entries_left = 0 if places.is_trial else COPIED_ENTRIES
         mounts = _mounts()
         self._mounts = set(mounts)
         self._holders = {parent for mount in mounts for parent in mount.parents}
@@ -133,7 +135,8 @@ class View:
                 with contextlib.suppress(FileNotFoundError):
                     copy.symlink_to(real.readlink())
             elif not entry.is_dir():
-                if not self._copy_file(entry, copy):
+                is_wanted = is_working or _size(entry) <= SMALL_FILE_BYTES
+                if not (is_wanted and self._copy_file(entry, copy)):
                     copy.symlink_to(originals / entry.name)
             elif not (is_working and self._copy_folder(real, copy)):
                 copy.mkdir(exist_ok=True)
@@ -174,7 +177,9 @@ class View:
         def enters(folder: os.DirEntry[str]) -> bool:
             return Path(folder) not in self._mounts and _is_foreign(folder)
 
-        near = list(glance(written, lambda it: Path(it) not in self._mounts and not is_tooling(it)))
+        near = list(
+            glance(written, lambda it: Path(it) not in self._mounts and may_take_output(it))
+        )
         far = glance((layer.folder for layer in self.layers), enters)
         found = [*filter(_is_foreign, near), *far]
         folders = [Path(entry) for entry in found if entry.is_dir(follow_symlinks=False)]

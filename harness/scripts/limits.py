@@ -57,13 +57,15 @@ class Limits:
         return "hung" if self._age > self._busy_at + script.timeout else ""
 
     def survivors_are_at_work(self, run: Run) -> bool:
-        """Once the script has ended. Idle ones, such as a logger's service, are not waited for."""
+        """Once the script has ended. Idle ones are not waited for: a logger's service, or the
+        interpreter itself, which torch 1.7 often deadlocks as it exits."""
         survivors = processes.survivors(self._process)
         if self._ended_at is None:
             self._ended_at = self._age
-        if survivors and self._age < max(self._ended_at, self._busy_at) + 2 * LOOK_SECONDS:
+        is_alive = survivors or self._process.returncode is None
+        if is_alive and self._age < max(self._ended_at, self._busy_at) + 2 * LOOK_SECONDS:
             return True
-        run.outliving = any(map(_has_torch, survivors))
+        run.outliving = any(_has_torch(it) for it in survivors if it.pid != self._process.pid)
         return False
 
     def _look_at_processes(self, run: Run) -> None:

@@ -46,6 +46,7 @@ class Run:
     too_old, several_ranks, unmatched."""
 
     end: Message = field(default_factory=dict)
+    is_over: bool = False  # the script and its `atexit` functions, if not yet its interpreter
     build: Message = field(default_factory=dict)
     device: str = "cpu"
     passes: int = 0
@@ -74,6 +75,7 @@ class Run:
         match message:
             case {"end": end}:
                 self.end = self.end or end
+                self.is_over |= "finished" in end
             case {"build": build}:
                 self.build = build
             case {"device": device}:

@@ -15,11 +15,9 @@ from typing import IO
 from harness.environments.environment import Environment
 from harness.errors import Fault
 from harness.machine import processes
-from harness.machine.janitor import delete_tree
 from harness.protection.caches import build_locks
 from harness.protection.stage import Places, Stage
 from harness.running.process import PRINTED_BYTES, START_SCRIPT
-from harness.scripts.extent import Extent
 from harness.scripts.limits import Limits
 from harness.scripts.run import Run
 from harness.scripts.script import Script
@@ -60,7 +58,7 @@ def run_script(
             stdin=None if task.echo and not protection.build else subprocess.DEVNULL,
         )
     except OSError as error:
-        delete_tree(scratch)
+        processes.delete_scratch(scratch)
         raise Fault(f"it could not be started: {error}") from None
     readers = [
         threading.Thread(target=_drain, args=[stream, run, task.echo, stage.mirror], daemon=True)
@@ -84,7 +82,7 @@ def run_script(
         inbox.read_counts()
     run.training.discard(process.pid)
     run.changes, run.read_only = list(stage.changes()), stage.read_only
-    delete_tree(scratch)
+    processes.delete_scratch(scratch)
     for reader in readers:
         reader.join(1)  # unless the script has left something running, which the janitor ends
     return run
@@ -153,8 +151,8 @@ def _follow(process: subprocess.Popen[bytes], inbox: Inbox, limits: Limits) -> N
         has_ended = process.returncode is not None
         if has_ended:
             run.take({"end": {"exit": process.returncode}})
-        if Extent.of(run).end == "finished":
-            if has_ended and not limits.survivors_are_at_work(run):
+        if run.is_over or run.end.get("exit") == 0:
+            if not limits.survivors_are_at_work(run):
                 inbox.read()
                 return
         elif has_ended or (run.end and not run.end.get("unwinds")):
