@@ -6,7 +6,7 @@ import pytest
 from support import verdicts
 
 START = """\
-import multiprocessing, os, signal, subprocess, sys, threading, time, torch
+import multiprocessing, os, shlex, signal, subprocess, sys, threading, time, torch
 
 def train():
     torch.ones(1, requires_grad=True).sum().backward()
@@ -43,6 +43,9 @@ def child(function, method="fork"):
 def program(function, *options):
     return [sys.executable, *options, "-c", "import s; s.%s()" % function]
 
+def in_a_shell(function):
+    return " ".join(map(shlex.quote, program(function)))
+
 if __name__ == "__main__":
     train()
 """
@@ -61,7 +64,7 @@ def script(body):
         "child(refused, 'forkserver').join()",
         "subprocess.call(program('refused'))",
         "subprocess.Popen(program('refused'))",
-        "os.system(sys.executable + ' -c \"import s; s.refused()\"')",
+        "os.system(in_a_shell('refused'))",
         "multiprocessing.Pool(1).apply(refused)",
         "os.wait() if os.fork() else refused()",
     ],
@@ -91,7 +94,7 @@ def test_explain_names_a_childs_write(diagnose, body, found):
         ("try", "child(crashes).join()", "child process died: killed by SIGSEGV"),
         ("try", "child(killed, 'forkserver').join()", "child process died: killed by SIGKILL"),
         ("try", "subprocess.call([sys.executable, '-c', 'exit(3)'])", "exited with status 3"),
-        ("try", "os.system(sys.executable + ' -c \"import s; s.killed()\"; true')", "was killed"),
+        ("try", "os.system(in_a_shell('killed') + '; true')", "was killed"),
         (
             "try",
             "subprocess.call([sys.executable, '-I', '-c', 'import time, torch; time.sleep(1.5)'])",

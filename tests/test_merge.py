@@ -78,7 +78,7 @@ def test_a_changed_verdict_is_merged_and_reported(clone, shards):
     ("path", "old", "new", "cause"),
     [
         ("cases/spg_graphconv.py", "SHARD = 16", "SHARD = 5", "different code from"),
-        ("harness/running/verdicts.py", "1e-9", "1e-8", "different code in harness/"),
+        ("harness/worker/rounding.py", "1e-9", "1e-8", "different code in harness/"),
     ],
 )
 def test_shards_that_ran_different_code(clone, shards, path, old, new, cause):

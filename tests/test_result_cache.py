@@ -47,7 +47,7 @@ def test_whatever_can_change_a_verdict_is_a_miss(site, tiny):
     edit(tiny, "import torch\n", "import torch  # a message may quote a comment\n")
     assert hits(site) == {"other"}
 
-    edit(site.clone.root / "harness/running/verdicts.py", "1e-9", "1e-8")
+    edit(site.clone.root / "harness/worker/rounding.py", "1e-9", "1e-8")
     assert hits(site) == set()
     assert hits(site) == both
 

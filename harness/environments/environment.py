@@ -14,10 +14,12 @@ from harness.releases import Release, identify, source_commit
 
 START_SECONDS = 300  # a first import from a slow disk, without bytecode
 # An optimizer imports much more of torch. A protected script cannot leave the bytecode for that.
-FIRST_USE = (
-    "import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step(); "
-    "print('torch', torch.__version__)"
-)
+FIRST_USE = """\
+import contextlib, torch
+with contextlib.suppress(Exception):
+    torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step()
+print("torch", torch.__version__)
+"""
 OWN_INSTALL = "own install"
 USER_SETTINGS = ("PYTHON", "PYTORCH", "TORCH")  # PYTHONPATH, for one, may hold another torch
 # With its whole heap in huge pages, a loaded 2.x forks in a third of the time.
