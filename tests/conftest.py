@@ -145,7 +145,8 @@ def diagnose(landmark, project, traces):
         (project / "s.py").write_text(text, encoding="utf-8")
         chosen = landmark(torch or ("1.4.0" if task == "try" else "latest")).name
         options = [f"--torch={chosen}", *["--json"] * as_json, *arguments]
-        variables = {**traces.variables, **dict(env)}
+        # Not the traces' own TMPDIR, which is too deep for a forkserver's socket.
+        variables = {"TRACED_BY": traces.variables["TRACED_BY"], **dict(env)}
         return Answer(run(*script_command(task, "s.py", *options), cwd=project, env=variables))
 
     yield diagnosed

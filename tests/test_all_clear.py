@@ -150,7 +150,7 @@ def test_a_caught_error_is_a_note_and_the_run_goes_on(diagnose, task):
             continue
     train()
     """
-    answer = diagnose(task, script(body))
+    answer = diagnose(task, script(body).replace("\n", "\r"))  # any line ending will do
     assert (answer.status, answer.json.get("findings", [])) == (2, []), answer
     assert "49 writes at s.py:8 were refused, and the script caught that" in answer.words
     assert "2 backward passes at s.py:13 raised the in-place error" in answer.words

@@ -236,8 +236,8 @@ def test_workers_shared_memory_devices_sockets_and_the_users_id_work(user, machi
         server.bind(address)
         server.listen()
         try:
-            # A socket's path is limited to 107 bytes, and pytest's folders are deep.
-            answer = user.run(machine, text, env={"TMPDIR": "/tmp"})
+            # pytest's folder is too deep for a socket. The view keeps TMPDIR as it is given.
+            answer = user.run(machine, text, env={} if machine == "mirror" else {"TMPDIR": "/tmp"})
         finally:
             Path(address).unlink()
     assert answer.status == 0, answer

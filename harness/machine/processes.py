@@ -35,17 +35,18 @@ def delete_scratch(folder: Path) -> None:
     delete_tree(folder, MARK)
 
 
-def steady_folder(name: str, owner: Path) -> Path:
+def steady_folder(name: str, owner: Path, parent: str | None = None) -> Path:
     """A new folder with the same path each time, unless another run has that one.
 
     It is deleted with the scratch folder `owner`.
     """
     for number in itertools.count():
-        folder = Path(tempfile.gettempdir()).resolve() / f"inplace-atlas-{name}{number}"
+        folder = Path(parent or tempfile.gettempdir()).resolve() / f"inplace-atlas-{name}{number}"
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)
             break
-    (owner / MARK).symlink_to(folder)
+    (owner / name).mkdir()
+    (owner / name / MARK).symlink_to(folder)
     return folder
 
 

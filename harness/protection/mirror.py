@@ -32,6 +32,7 @@ from harness.protection.stage import (
 # would pass over a link further down, and the script would miss some of its data.
 FOLDER_ENTRIES = 50_000
 ALL_ENTRIES = 100_000
+LONGEST_TMPDIR = 60
 
 
 def stage_mirror(places: Places, scratch: Path, writable: Sequence[Path]) -> Stage:
@@ -48,9 +49,17 @@ def stage_mirror(places: Places, scratch: Path, writable: Sequence[Path]) -> Sta
     else:
         prefix = kernel_prefix(scratch, writable=[*allowed, SHARED_MEMORY])
     cwd = mirror.place_of(places.here)
-    variables = {"TMPDIR": str(temporary), "PWD": str(cwd)}
+    variables = {"TMPDIR": str(_shortened(temporary, scratch)), "PWD": str(cwd)}
     root = str(mirror.root)
     return Stage(cwd, prefix, variables, root, mirror.seen_as, mirror.too_large, mirror.changes)
+
+
+def _shortened(temporary: Path, scratch: Path) -> Path:
+    """Workers put sockets there, whose whole path may have only about 100 bytes."""
+    if len(bytes(temporary)) > LONGEST_TMPDIR and os.access("/tmp", os.W_OK):
+        (link := steady_folder("link", scratch, "/tmp") / "t").symlink_to(temporary)
+        return link
+    return temporary
 
 
 def _sandbox_prefix(allowed: Sequence[Path]) -> list[str | Path]:

@@ -16,7 +16,7 @@ from .sites import USER, frames, owner, whole_site
 
 # A future catches too. The errors that a handler names here are never refusals.
 MAY_CATCH = re.compile(
-    rb"\bsuppress\(|\.submit\(|_async\(|^\s*except\b(?!\s+(Import|ModuleNotFound|Key|Value|FileNotFound)Error"
+    rb"\bsuppress\(|\.submit\(|_async\(|(^|\r)[ \t]*except\b(?!\s+(Import|ModuleNotFound|Key|Value|FileNotFound)Error"
     rb"|\s+(KeyboardInterrupt|StopIteration))",
     re.MULTILINE,
 )
