@@ -63,7 +63,9 @@ def test_stopped_while_an_interpreter_is_installed(site, recovers, how):
     assert eventually(lambda: any(site.cache.glob("pythons/*/tmp*/*")))
     running.send_signal(signal.Signals[how])
     assert finish(running).returncode in (130, -9)
-    assert "from conda-forge" in recovers().stderr
+    # After Ctrl-C, the installing thread goes on while the command clears up, and may finish.
+    is_whole = how == "SIGINT" and any(site.cache.glob("pythons/*/inplace-atlas/stamp.json"))
+    assert ("from conda-forge" in recovers().stderr) != is_whole
 
 
 def test_a_download_that_breaks_off(site, recovers):

@@ -16,8 +16,9 @@ from .sites import USER, frames, owner, whole_site
 
 # A future catches too. The errors that a handler names here are never refusals.
 MAY_CATCH = re.compile(
-    rb"\bsuppress\(|\.submit\(|_async\(|(^|\r)[ \t]*except\b(?!\s+(Import|ModuleNotFound|Key|Value|FileNotFound)Error"
-    rb"|\s+(KeyboardInterrupt|StopIteration))",
+    rb"\bsuppress\(|\.submit\(|_async\(|(^|\r)[ \t]*except\b"
+    rb"(?!\s+(Import|ModuleNotFound|Key|Value|FileNotFound)Error)"
+    rb"(?!\s+(KeyboardInterrupt|StopIteration))",
     re.MULTILINE,
 )
 
