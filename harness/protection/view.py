@@ -65,6 +65,7 @@ class View:
         self.layers: list[Layer] = []  # a folder's layer comes before those of its subfolders
         self.binds: list[dict[str, object]] = []
         self._scratch, self._working = scratch, places.working
+        self._adopted: set[Path] = set()
         self._bytes_left = COPIED_BYTES
         self._entries_left = 0 if places.is_trial else COPIED_ENTRIES
         mounts = _mounts()
@@ -93,7 +94,9 @@ class View:
 
     def changes(self) -> Iterator[Change]:
         for layer in self.layers:
-            yield from _changes(layer.upper, layer.folder)
+            # Another program may have deleted a folder that we made ready. That is no addition.
+            found = _changes(layer.upper, layer.folder)
+            yield from (it for it in found if it[0] != ADDED or it[1] not in self._adopted)
 
     def _widened(self, folder: Path) -> Path:
         """The largest folder around it that one overlay can cover."""
@@ -200,6 +203,7 @@ class View:
         layer = self.layer_of(path)
         if not layer or layer.in_memory or layer.lower != layer.folder:
             return None
+        self._adopted.update((path, *path.parents))
         return layer.upper / path.relative_to(layer.folder)
 
 
